@@ -35,7 +35,7 @@ class _EchoStream:
     def receive(self, message):
         self.received += 1
         if message != b"hold":
-            self.sink.send(message)
+            self.sink.send(bytes(message))
         if message == b"last":
             self.closed()
 

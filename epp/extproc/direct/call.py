@@ -26,32 +26,22 @@ _HEAD_AND_PREFIX = Struct(">IBIBI")
 
 
 class Handler(Protocol):
-    def receive(self, data: bytes) -> None: ...
+    def receive(self, data: bytes | memoryview) -> None: ...
     def closed(self) -> None: ...
 
 
 class Call:
-    __slots__ = (
-        "_backlog",
-        "_connection",
-        "_credit",
-        "_partial",
-        "_receive_window",
-        "_status",
-        "answered",
-        "half_closed",
-        "handler",
-        "id",
-    )
-
-    def __init__(self, connection: "Connection", stream_id: int) -> None:
+    def __init__(self, connection: "Connection", stream_id: int, half_closed: bool) -> None:
         self._connection = connection
         self.id = stream_id
         self.handler: Handler | None = None
         """None once the call has ended, though its last frames may still be waiting."""
-        self.answered = self.half_closed = False
+        self.answered = False
+        self.half_closed = half_closed
         self._status: Status | None = None
         self._partial = bytearray()
+        self._awaited = 0
+        """The length at which `_partial` is worth reading again."""
         self._backlog = bytearray()
         self._receive_window = connection.bounds.stream_window
         self._credit = 0
@@ -67,8 +57,8 @@ class Call:
         if not self.answered:
             self.answered = True
             connection.write(frames.frame(HEADERS, END_HEADERS, self.id, headers.RESPONSE))
-        size = _PREFIX_BYTES + length
-        if not self._backlog and size <= self._room():
+        size, window = _PREFIX_BYTES + length, connection.initial_window + self._credit
+        if size <= window and size <= connection.send_window and size <= FRAME_BYTES and not self._backlog:
             self._credit -= size
             connection.send_window -= size
             connection.write(_HEAD_AND_PREFIX.pack(size << 8 | DATA, 0, self.id, 0, length) + reply)
@@ -92,7 +82,10 @@ class Call:
     def cancel(self) -> None:
         """Ends the call with nothing more sent."""
         handler, self.handler = self.handler, None
-        self._forget()
+        self._connection.held -= len(self._partial) + len(self._backlog)
+        self._partial.clear()
+        self._backlog.clear()
+        self._connection.forget(self)
         if handler is not None:
             handler.closed()
 
@@ -103,16 +96,17 @@ class Call:
             connection.reset(self, Error.STREAM_CLOSED if self.half_closed else Error.FLOW_CONTROL)
             return
         self.half_closed = end
-        if self.handler is not None:
-            length = len(data) - _PREFIX_BYTES
-            is_one_message = not self._partial and length >= 0 and _PREFIX.unpack_from(data) == (0, length)
-            if is_one_message and length <= connection.max_receive_bytes:
-                self.handler.receive(data[_PREFIX_BYTES:])
-            else:
-                self._gather(data)
-        if not end:
+        if self._partial:
+            self._gather(data)
+        else:
+            self._deliver(data)
+        if end:
+            self.on_end()
+        elif self._receive_window <= connection.bounds.stream_window // 2:
             self._grant_window()
-        elif self._partial:
+
+    def on_end(self) -> None:
+        if self._partial:
             self.fail(Status.TRUNCATED)
         elif self.handler is not None:
             self.handler.closed()
@@ -127,7 +121,8 @@ class Call:
 
     def take_turn(self) -> None:
         """Sends one frame of the backlog. With no window of its own, the call waits for `widen`."""
-        connection, size = self._connection, min(len(self._backlog), self._room())
+        connection = self._connection
+        size = min(len(self._backlog), connection.initial_window + self._credit, connection.send_window, FRAME_BYTES)
         if size <= 0:
             return
         connection.write(frames.frame(DATA, 0, self.id, self._backlog[:size]))
@@ -142,27 +137,33 @@ class Call:
         else:
             self._grant_window()
 
-    def _room(self) -> int:
-        return min(self._connection.initial_window + self._credit, self._connection.send_window, FRAME_BYTES)
+    def _deliver(self, data: bytes | memoryview) -> None:
+        """Hands over each whole message, and keeps the rest."""
+        position, end = 0, len(data)
+        while position < end and self.handler is not None:
+            start = stop = position + _PREFIX_BYTES
+            if start <= end:
+                compressed, length = _PREFIX.unpack_from(data, position)
+                if compressed or length > self._connection.max_receive_bytes:
+                    self.fail(Status.COMPRESSED if compressed else Status.REQUEST_TOO_LARGE)
+                    return
+                stop += length
+            if stop > end:
+                self._awaited = stop - position
+                self._gather(data[position:])
+                return
+            self.handler.receive(data[start:stop])
+            position = stop
 
-    def _gather(self, data: bytes) -> None:
-        connection, partial = self._connection, self._partial
-        if not connection.hold(len(data)):
+    def _gather(self, data: bytes | memoryview) -> None:
+        if not self._connection.hold(len(data)):
             self.fail(Status.HOLDING_TOO_MUCH)
             return
-        partial += data
-        while self.handler is not None and len(partial) >= _PREFIX_BYTES:
-            compressed, length = _PREFIX.unpack_from(partial)
-            size = _PREFIX_BYTES + length
-            if compressed or length > connection.max_receive_bytes:
-                self.fail(Status.COMPRESSED if compressed else Status.REQUEST_TOO_LARGE)
-            elif len(partial) < size:
-                return
-            else:
-                message = bytes(memoryview(partial)[_PREFIX_BYTES:size])
-                del partial[:size]
-                connection.held -= size
-                self.handler.receive(message)
+        self._partial += data
+        if len(self._partial) >= self._awaited:
+            gathered, self._partial = self._partial, bytearray()
+            self._connection.held -= len(gathered)
+            self._deliver(memoryview(gathered))
 
     def _grant_window(self) -> None:
         full = self._connection.bounds.stream_window
@@ -186,12 +187,6 @@ class Call:
     def _send_trailers(self, status: Status) -> None:
         last = frames.frame(HEADERS, END_HEADERS | END_STREAM, self.id, headers.trailers(status, self.answered))
         self._connection.write(last if self.half_closed else last + frames.reset(self.id, Error.NONE))
-        self._forget()
-
-    def _forget(self) -> None:
-        self._connection.held -= len(self._partial) + len(self._backlog)
-        self._partial.clear()
-        self._backlog.clear()
         self._connection.forget(self)
 
 
@@ -203,13 +198,13 @@ class Unary:
         self._method = method
         self._answered = False
 
-    def receive(self, data: bytes) -> None:
+    def receive(self, data: bytes | memoryview) -> None:
         if self._answered:
             self._call.fail(Status.NOT_ONE_MESSAGE)
             return
         self._answered = True
         try:
-            self._call.send(self._method(data))
+            self._call.send(self._method(bytes(data)))
         except DecodeError:
             self._call.fail(Status.MALFORMED)
 

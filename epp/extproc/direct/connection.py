@@ -1,4 +1,4 @@
-"""One HTTP/2 connection: reads frames, keeps the peer within the bounds, and gathers what its calls write.
+"""One HTTP/2 connection: acts on frames, keeps the peer within the bounds, and gathers what its calls write.
 
 - All that one read causes goes out in one write. Replies made at other times go out on the loop's next turn.
 - The connection's receive window is always refilled: back-pressure is per stream. Reading stops only while the peer
@@ -15,8 +15,9 @@ from typing import cast
 from epp.api.limits import MIB
 from epp.extproc.direct import frames
 from epp.extproc.direct.call import Call, Unary
-from epp.extproc.direct.frames import ACK, DATA, END_STREAM, FRAME_BYTES, HEAD_BYTES, MAX_31_BITS, Error, Violation
+from epp.extproc.direct.frames import ACK, DATA, END_STREAM, MAX_31_BITS, PADDED, Error, Violation
 from epp.extproc.direct.headers import Request, RequestDecoder, Status
+from epp.extproc.direct.reader import Reader
 from epp.extproc.messages import SERVICE
 from epp.extproc.transport import Listener
 
@@ -24,7 +25,6 @@ log = logging.getLogger(__name__)
 
 _PROCESS = f"/{SERVICE}/Process"
 _FAREWELL_PING = b"farewell"
-_unpack_head = frames.HEAD.unpack_from
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -62,31 +62,15 @@ class Connection(asyncio.Protocol):
         self._turns: OrderedDict[Call, None] = OrderedDict()
         self._output: list[bytes] = []
         self._flush_is_due = False
-        self._unread = b""
+        self._reader = Reader(bounds.header_bytes)
         self._unacknowledged = 0
         self._decoder = RequestDecoder(bounds.header_bytes)
-        self._block = bytearray()
-        self._block_stream = self._block_flags = self._block_cost = 0
         self._last_stream = 0
         self._resets_left, self._last_reset_at = float(bounds.reset_burst), self._loop.time()
         self._timer: asyncio.TimerHandle | None = None
         self._farewell: Error | None = None
         self._last_accepted = MAX_31_BITS
-        self._saw_preface = self._closing = False
-        self._required: int | None = frames.SETTINGS
-        """The only type of frame that may come next."""
-        self._handlers: dict[int, Callable[[int, int, bytes], None]] = {
-            DATA: self._on_data,
-            frames.HEADERS: self._on_headers,
-            frames.PRIORITY: self._on_priority,
-            frames.RST_STREAM: self._on_reset,
-            frames.SETTINGS: self._on_settings,
-            frames.PUSH_PROMISE: self._on_push_promise,
-            frames.PING: self._on_ping,
-            frames.GOAWAY: self._on_go_away,
-            frames.WINDOW_UPDATE: self._on_window_update,
-            frames.CONTINUATION: self._on_continuation,
-        }
+        self._closing = False
 
     # What the event loop calls.
 
@@ -108,10 +92,14 @@ class Connection(asyncio.Protocol):
             return
         self._flush_is_due, initial_window = True, self.initial_window
         try:
-            self._read_frames(self._unread + data)
+            for kind, flags, stream_id, payload in self._reader.read(data):
+                if kind == DATA:
+                    self._on_data(flags, stream_id, payload)
+                else:
+                    self._on_frame(kind, flags, stream_id, payload)
         except Violation as violation:
             # What never spoke HTTP/2 is a probe or a scanner, and not worth a warning.
-            level = logging.WARNING if self._saw_preface else logging.DEBUG
+            level = logging.WARNING if self._reader.saw_preface else logging.DEBUG
             log.log(level, "closing a connection that broke the protocol", extra={"reason": str(violation)})
             self.write(frames.go_away(min(self._last_stream, self._last_accepted), violation.code, str(violation)))
             self._close()
@@ -129,7 +117,6 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._close()
         self._clear_timer()
-        self._handlers.clear()
         self.lost.set_result(None)
 
     # What the server calls.
@@ -230,86 +217,55 @@ class Connection(asyncio.Protocol):
 
     # Reading.
 
-    def _read_frames(self, data: bytes) -> None:
-        position, end = 0, len(data)
-        if not self._saw_preface:
-            if not frames.PREFACE.startswith(data[: len(frames.PREFACE)]):
-                raise Violation(Error.PROTOCOL, "this port serves only HTTP/2")
-            if end < len(frames.PREFACE):
-                self._unread = data
-                return
-            self._saw_preface, position = True, len(frames.PREFACE)
-        while (start := position + HEAD_BYTES) <= end and not self._closing:
-            word, flags, stream_id = _unpack_head(data, position)
-            size, kind = word >> 8, word & 0xFF
-            if size > FRAME_BYTES:
-                raise Violation(Error.FRAME_SIZE, "a frame is too large")
-            if start + size > end:
-                break
-            if self._required is not None and kind != self._required:
-                raise Violation(Error.PROTOCOL, "a frame came out of turn")
-            position = start + size
-            if handler := self._handlers.get(kind):  # Unknown types are extensions, to be ignored.
-                handler(flags, stream_id & MAX_31_BITS, data[start:position])
-        self._unread = data[position:]
-
-    def _find(self, stream_id: int) -> Call | None:
-        """None for a stream that has ended, since the peer may not know that yet."""
-        call = self._calls.get(stream_id)
-        if call is None and (stream_id > self._last_stream or not stream_id & 1):
-            raise Violation(Error.PROTOCOL, "a frame names a stream that was never opened")
-        return call
-
     def _on_data(self, flags: int, stream_id: int, payload: bytes) -> None:
         size = len(payload)
         self._unacknowledged += size
         if self._unacknowledged >= self.bounds.connection_window // 2:
             self.write(frames.window_update(0, self._unacknowledged))
             self._unacknowledged = 0
-        if flags & frames.PADDED:
+        if flags & PADDED:
             payload = frames.content(flags, payload)
-        if call := self._find(stream_id):
+        if call := self._calls.get(stream_id) or self._find(stream_id):
             call.on_data(payload, size, flags & END_STREAM != 0)
 
-    def _on_headers(self, flags: int, stream_id: int, payload: bytes) -> None:
-        if not stream_id & 1:
-            raise Violation(Error.PROTOCOL, "a client's stream ids are odd")
-        if flags & (frames.PADDED | frames.HAS_PRIORITY):
-            payload = frames.content(flags, payload, skip=5 if flags & frames.HAS_PRIORITY else 0)
-        if flags & frames.END_HEADERS:
-            self._on_header_block(flags, stream_id, payload)
-        else:
-            self._required, self._block_stream, self._block_flags = frames.CONTINUATION, stream_id, flags
-            self._block, self._block_cost = bytearray(payload), len(payload)
+    def _on_frame(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
+        """PRIORITY and extensions are ignored. So is GOAWAY: it limits the streams that we open, and we open none."""
+        if kind == frames.HEADERS:
+            self._on_headers(stream_id, payload, flags & END_STREAM != 0)
+        elif kind == frames.RST_STREAM and (call := self._find(stream_id)):
+            call.cancel()
+            if not call.answered:
+                self._count_reset()
+        elif kind == frames.WINDOW_UPDATE:
+            self._on_window_update(stream_id, int.from_bytes(payload) & MAX_31_BITS)
+        elif kind == frames.SETTINGS and not flags & ACK:
+            self.initial_window = frames.read_initial_window(payload, self.initial_window)
+            self.write(frames.frame(frames.SETTINGS, ACK, 0))
+            if self._farewell is None:
+                self._clear_timer()  # The peer has greeted us.
+        elif kind == frames.PING and not flags & ACK:
+            self.write(frames.frame(frames.PING, ACK, 0, payload))
+        elif kind == frames.PING and payload == _FAREWELL_PING:
+            self._stop_accepting()
 
-    def _on_continuation(self, flags: int, stream_id: int, payload: bytes) -> None:
-        if self._required != frames.CONTINUATION or stream_id != self._block_stream:
-            raise Violation(Error.PROTOCOL, "a frame came out of turn")
-        self._block_cost += HEAD_BYTES + len(payload)  # Empty frames count too.
-        if self._block_cost > self.bounds.header_bytes:
-            raise Violation(Error.ENHANCE_YOUR_CALM, "the headers are too large")
-        self._block += payload
-        if flags & frames.END_HEADERS:
-            self._required = None
-            self._on_header_block(self._block_flags, stream_id, bytes(self._block))
-
-    def _on_header_block(self, flags: int, stream_id: int, block: bytes) -> None:
+    def _on_headers(self, stream_id: int, block: bytes, end: bool) -> None:
         request = self._decoder.decode(block)  # Even for a stream that is ignored, as it may change the table.
         if stream_id > self._last_stream:
             self._last_stream = stream_id
             if stream_id <= self._last_accepted:
-                self._open(stream_id, request)
-        elif not flags & END_STREAM and stream_id in self._calls:
-            self.reset(self._calls[stream_id], Error.PROTOCOL)
-        if flags & END_STREAM and (call := self._calls.get(stream_id)):
-            call.on_data(b"", 0, True)
+                self._open(Call(self, stream_id, end), request)
+        elif call := self._calls.get(stream_id):
+            if end or call.half_closed:
+                call.on_data(b"", 0, end)
+            else:
+                self.reset(call, Error.PROTOCOL)
 
-    def _open(self, stream_id: int, request: Request) -> None:
+    def _open(self, call: Call, request: Request) -> None:
         listener = self._listener
-        call = self._calls[stream_id] = Call(self, stream_id)
+        self._calls[call.id] = call
         if len(self._calls) > self.bounds.streams:
             self.reset(call, Error.REFUSED_STREAM)
-        elif not request.path:
+        elif not request.is_well_formed:
             self.reset(call, Error.PROTOCOL)
         elif not request.is_grpc:
             call.fail(Status.NOT_GRPC)
@@ -319,17 +275,10 @@ class Connection(asyncio.Protocol):
             call.handler = Unary(call, method)
         else:
             call.fail(Status.UNKNOWN_METHOD)
+        if call.half_closed:
+            call.on_end()
 
-    def _on_reset(self, flags: int, stream_id: int, payload: bytes) -> None:
-        frames.require_size(payload, 4)
-        if call := self._find(stream_id):
-            call.cancel()
-            if not call.answered:
-                self._count_reset()
-
-    def _on_window_update(self, flags: int, stream_id: int, payload: bytes) -> None:
-        frames.require_size(payload, 4)
-        increment = int.from_bytes(payload) & MAX_31_BITS
+    def _on_window_update(self, stream_id: int, increment: int) -> None:
         if not increment:
             raise Violation(Error.PROTOCOL, "a window update is zero")
         if not stream_id:
@@ -339,40 +288,8 @@ class Connection(asyncio.Protocol):
         elif call := self._find(stream_id):
             call.widen(increment)
 
-    def _on_settings(self, flags: int, stream_id: int, payload: bytes) -> None:
-        _require_no_stream(stream_id)
-        if flags & ACK:
-            frames.require_size(payload, 0)
-            return
-        self.initial_window = frames.read_initial_window(payload, self.initial_window)
-        self.write(frames.frame(frames.SETTINGS, ACK, 0))
-        if self._required is not None:
-            self._required = None
-            if self._farewell is None:
-                self._clear_timer()
-
-    def _on_ping(self, flags: int, stream_id: int, payload: bytes) -> None:
-        _require_no_stream(stream_id)
-        frames.require_size(payload, 8)
-        if not flags & ACK:
-            self.write(frames.frame(frames.PING, ACK, 0, payload))
-        elif payload == _FAREWELL_PING:
-            self._stop_accepting()
-
-    def _on_go_away(self, flags: int, stream_id: int, payload: bytes) -> None:
-        """It limits the streams that we open, and we open none."""
-        _require_no_stream(stream_id)
-        frames.require_size(payload[:8], 8)
-
-    def _on_priority(self, flags: int, stream_id: int, payload: bytes) -> None:
-        frames.require_size(payload, 5)
-        if not stream_id:
-            raise Violation(Error.PROTOCOL, "a priority names no stream")
-
-    def _on_push_promise(self, flags: int, stream_id: int, payload: bytes) -> None:
-        raise Violation(Error.PROTOCOL, "a client cannot push")
-
-
-def _require_no_stream(stream_id: int) -> None:
-    if stream_id:
-        raise Violation(Error.PROTOCOL, "a frame for the connection names a stream")
+    def _find(self, stream_id: int) -> Call | None:
+        """None for a stream that has ended, since the peer may not know that yet."""
+        if stream_id > self._last_stream or not stream_id & 1:
+            raise Violation(Error.PROTOCOL, "a frame names a stream that was never opened")
+        return self._calls.get(stream_id)

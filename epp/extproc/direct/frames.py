@@ -67,15 +67,8 @@ def content(flags: int, payload: bytes, skip: int = 0) -> bytes:
     return payload[start:stop]
 
 
-def require_size(payload: bytes, size: int) -> None:
-    if len(payload) != size:
-        raise Violation(Error.FRAME_SIZE, "a control frame has the wrong size")
-
-
 def read_initial_window(settings: bytes, window: int) -> int:
     """Checks a SETTINGS payload. No other setting bears on what we send."""
-    if len(settings) % SETTING.size:
-        raise Violation(Error.FRAME_SIZE, "a setting is cut short")
     for name, value in SETTING.iter_unpack(settings):
         if name == INITIAL_WINDOW_SIZE:
             if value > MAX_31_BITS:

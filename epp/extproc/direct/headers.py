@@ -1,7 +1,7 @@
 """Header blocks, in and out. hpack is slow and the blocks repeat, so each is coded once."""
 
 from enum import Enum
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import hpack
@@ -9,11 +9,27 @@ import hpack
 from epp.extproc.direct.frames import Error, Violation
 
 _CACHED_BLOCKS = 32
+_PSEUDO_HEADERS = [b":authority", b":method", b":path", b":scheme"], [b":method", b":path", b":scheme"]
 
 
 class Request(NamedTuple):
     path: str
     is_grpc: bool
+    is_well_formed: bool
+
+
+def _request(fields: list[tuple[bytes, bytes]]) -> Request:
+    values = dict(fields)
+    path = values.get(b":path", b"").decode("latin-1")
+    is_grpc = values.get(b":method") == b"POST" and values.get(b"content-type", b"").startswith(b"application/grpc")
+    return Request(path, is_grpc, bool(path) and _are_in_order(next(zip(*fields, strict=True))))
+
+
+@lru_cache(maxsize=_CACHED_BLOCKS)
+def _are_in_order(names: tuple[bytes, ...]) -> bool:
+    """Pseudo-headers come first, and once each. No other field is passed on, so none is checked."""
+    count = sum(name.startswith(b":") for name in names)
+    return sorted(names[:count]) in _PSEUDO_HEADERS
 
 
 class RequestDecoder:
@@ -31,13 +47,11 @@ class RequestDecoder:
             return request
         table = self._table()
         try:
-            fields: dict[bytes, bytes] = dict(self._decoder.decode(block, raw=True))
+            request = _request(list(self._decoder.decode(block, raw=True)))
         except hpack.OversizedHeaderListError:
             raise Violation(Error.ENHANCE_YOUR_CALM, "the headers are too large") from None
         except hpack.HPACKError:
             raise Violation(Error.COMPRESSION, "the headers cannot be decoded") from None
-        is_grpc = fields.get(b":method") == b"POST" and fields.get(b"content-type", b"").startswith(b"application/grpc")
-        request = Request(fields.get(b":path", b"").decode("latin-1"), is_grpc)
         if self._table() != table or len(self._known) >= _CACHED_BLOCKS:
             self._known.clear()
         else:

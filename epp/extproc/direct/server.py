@@ -6,6 +6,15 @@ import socket
 from epp.extproc.direct.connection import Bounds, Connection
 from epp.extproc.transport import KEEPALIVE_SECONDS, Listener, Server, cannot_listen
 
+_TCP_OPTIONS = {
+    "TCP_NODELAY": 1,
+    "TCP_KEEPIDLE": KEEPALIVE_SECONDS,
+    "TCP_KEEPINTVL": 5,
+    "TCP_KEEPCNT": 4,
+    # No probe is sent while a reply is unacknowledged, and Linux would send that again for a quarter of an hour.
+    "TCP_USER_TIMEOUT": (KEEPALIVE_SECONDS + 20) * 1000,
+}
+
 
 async def serve(listener: Listener, bounds: Bounds | None = None) -> Server:
     server = _Server()
@@ -64,8 +73,7 @@ def _bind(host: str, port: int) -> socket.socket:
         bound = socket.create_server(("0.0.0.0", port))
     # Connections inherit these. Without them, the requests of a gateway whose node died would stay booked for ever.
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in ("TCP_KEEPIDLE", KEEPALIVE_SECONDS), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 4):
+    for name, value in _TCP_OPTIONS.items():
         if hasattr(socket, name):
             bound.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return bound

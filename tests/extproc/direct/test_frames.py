@@ -95,6 +95,7 @@ VIOLATIONS = {
     "an even stream": (raw_frame(1, 4, 2, b"\x83"), Error.PROTOCOL),
     "no room for the priority": (raw_frame(1, 0x24, 3, b"\0"), Error.FRAME_SIZE),
     "an index beyond the table": (raw_frame(1, 4, 3, b"\xfe"), Error.COMPRESSION),
+    "an endless index": (raw_frame(1, 4, 3, b"\xff" * 16_000 + b"\1"), Error.COMPRESSION),
     "headers that inflate": (raw_frame(1, 4, 3, b"\x83" * 2000), Error.ENHANCE_YOUR_CALM),
     "long headers": (raw_frame(1, 0, 3) + raw_frame(9, 0, 3, bytes(16_384)) * 2, Error.ENHANCE_YOUR_CALM),
     "endless empty continuations": (raw_frame(1, 0, 3) + raw_frame(9, 0, 3) * 4000, Error.ENHANCE_YOUR_CALM),
@@ -128,7 +129,9 @@ async def test_a_violation_ends_the_connection_and_its_streams(frames, code):
     await wire.connection.lost
 
 
-@pytest.mark.parametrize("greeting", [b"GET / HTTP/1.1\r\n", b"\x16\x03\x01", PREFACE + hf.PingFrame().serialize()])
+@pytest.mark.parametrize(
+    "greeting", [b"GET / HTTP/1.1\r\n", b"\x16\x03\x01", PREFACE + raw_frame(0, 0, 1), PREFACE + raw_frame(4, 1, 0)]
+)
 async def test_a_wrong_greeting_is_refused(greeting):
     assert farewells(Wire(greet=False).send(greeting)) == [(0, Error.PROTOCOL)]
 
@@ -169,6 +172,7 @@ async def test_a_bad_call_gets_a_status_and_harms_no_other(headers, data, code):
 STREAM_ERRORS = {
     "data beyond the window": ([hf.DataFrame(1, bytes(1001))], Error.FLOW_CONTROL),
     "data after the end": ([message(1, b"a", "END_STREAM"), message(1, b"b")], Error.STREAM_CLOSED),
+    "headers after the end": ([message(1, b"a", "END_STREAM"), raw_frame(1, 4, 1)], Error.STREAM_CLOSED),
     "trailers that do not end": ([raw_frame(1, 4, 1)], Error.PROTOCOL),
     "too large a window": ([hf.WindowUpdateFrame(1, LARGEST)] * 2, Error.FLOW_CONTROL),
     "a window grown by settings": ([hf.WindowUpdateFrame(1, LARGEST), window(1)], Error.FLOW_CONTROL),
@@ -181,6 +185,32 @@ async def test_a_stream_that_breaks_a_rule_is_reset_alone(frames, code):
     wire.send(window(0), wire.headers(1), wire.headers(3))
     answer = wire.send(*frames)
     assert (resets(answer), farewells(answer), len(wire.echo.streams)) == ([(1, code)], [], 1)
+
+
+METHOD, SCHEME, PATH, AUTHORITY, *ORDINARY = request_headers()
+MALFORMED = {
+    "no method": [SCHEME, PATH, *ORDINARY],
+    "no scheme": [METHOD, PATH, *ORDINARY],
+    "an empty path": [METHOD, SCHEME, (":path", ""), *ORDINARY],
+    "two paths": [METHOD, SCHEME, (":path", CHECK), PATH, *ORDINARY],
+    "a status": [METHOD, SCHEME, PATH, (":status", "200"), *ORDINARY],
+    "a late pseudo-header": [METHOD, SCHEME, PATH, *ORDINARY, AUTHORITY],
+}
+
+
+@pytest.mark.parametrize("fields", MALFORMED.values(), ids=MALFORMED)
+async def test_a_malformed_request_is_reset_alone(fields):
+    wire = Wire()
+    assert resets(wire.send(raw_frame(1, 4, 1, wire.encoder.encode(fields)))) == [(1, Error.PROTOCOL)]
+    wire.send(raw_frame(1, 4, 3, wire.encoder.encode([METHOD, SCHEME, PATH, *ORDINARY])))
+    assert wire.echo.opened == 1
+
+
+@pytest.mark.parametrize(("headers", "code"), [({}, 0), ({"path": CHECK}, 12), ({":method": "GET"}, 13)])
+async def test_a_request_that_ends_with_its_headers_gets_a_status_and_no_reset(headers, code):
+    wire = Wire()
+    frames = wire.send(wire.headers(1, "END_STREAM", **headers))
+    assert (status(frames), resets(frames), wire.echo.streams) == (code, [], [])
 
 
 async def test_streams_beyond_the_limit_are_refused_until_one_ends():

@@ -104,6 +104,20 @@ async def test_a_connection_that_drops_releases_its_streams():
         await eventually(lambda: not served.processor.streams)
 
 
+async def test_a_dead_gateway_is_noticed_as_soon_with_replies_in_flight_as_without():
+    """Loopback cannot lose a peer silently, so this reads the timers of an accepted socket."""
+    async with serving() as served:
+        _, writer = await asyncio.open_connection("127.0.0.1", served.port)
+        writer.write(PREFACE + hf.SettingsFrame().serialize() + Wire().headers(1).serialize())
+        await eventually(lambda: served.processor.streams)
+        accepted = served.processor.streams[0].sink._connection._transport.get_extra_info("socket")
+        names = socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT, socket.TCP_USER_TIMEOUT
+        idle, interval, probes, unacknowledged_ms = (accepted.getsockopt(socket.IPPROTO_TCP, name) for name in names)
+        assert accepted.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert idle + interval * probes == unacknowledged_ms / 1000 == 80
+        writer.close()
+
+
 @pytest.mark.parametrize("has_ipv6", [True, False])
 async def test_every_address_means_ipv4_too(monkeypatch, has_ipv6):
     """The bind is turned to loopback, keeping the family and the options that were asked for."""
