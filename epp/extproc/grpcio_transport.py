@@ -3,7 +3,6 @@
 import asyncio
 import os
 import ssl
-from collections import deque
 from collections.abc import Callable
 
 import grpc
@@ -11,14 +10,12 @@ from google.protobuf.message import DecodeError
 
 from epp.api.endpoint import join_address
 from epp.api.errors import SetupError
+from epp.extproc.grpcio_pump import Call, Pump
 from epp.extproc.messages import SERVICE
 from epp.extproc.processor import Processor
 from epp.extproc.tls import Tls
 from epp.extproc.transport import KEEPALIVE_SECONDS, Listener, Server, cannot_listen
 
-Call = grpc.aio.ServicerContext[bytes, bytes]
-
-_GATEWAY_GONE = (grpc.aio.BaseError, asyncio.InvalidStateError)
 _NO_LIMIT = 2**31 - 1
 _OPTIONS = {
     "grpc.so_reuseport": 0,
@@ -114,70 +111,6 @@ def _unary(method: Callable[[bytes], bytes]) -> Callable[..., object]:
 
 def _process(processor: Processor) -> Callable[..., object]:
     async def handle(_: object, call: Call) -> None:
-        await _Pump(call).run(processor)
+        await Pump(call, processor).serve()
 
     return handle
-
-
-class _Pump:
-    """Replies to a message are written before the next is read. Only those that come later need a task."""
-
-    __slots__ = ("_call", "_finished", "_gone", "_late_writer", "_reader", "_replies")
-
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self._replies: deque[bytes] = deque()
-        self._finished = self._gone = False
-        self._reader: asyncio.Task[object] | None = None
-        """The handler's task, while it waits for a message and so cannot write."""
-        self._late_writer: asyncio.Task[None] | None = None
-
-    def send(self, reply: bytes) -> None:
-        self._replies.append(reply)
-        if self._reader is not None and self._late_writer is None:
-            self._late_writer = asyncio.create_task(self._write_late())
-
-    def finish(self) -> None:
-        self._finished = True
-        if self._reader is not None and self._late_writer is None:
-            self._late_writer = asyncio.create_task(self._write_late())
-
-    async def run(self, processor: Processor) -> None:
-        call, replies, task, stream = self._call, self._replies, asyncio.current_task(), processor.open(self)
-        try:
-            while not self._finished:
-                self._reader = task
-                message = await call.read()
-                self._reader = None
-                if self._late_writer is not None:
-                    await self._late_writer  # grpcio allows one write at a time.
-                if isinstance(message, bytes):
-                    stream.receive(message)
-                else:
-                    stream.closed()
-                del message  # It may be a whole body, and the next read may be minutes away.
-                while replies:
-                    await call.write(replies.popleft())
-        except _GATEWAY_GONE:
-            self._gone = True
-        except asyncio.CancelledError:
-            if not self._finished:
-                raise
-        finally:
-            self._reader = None
-            if self._late_writer is not None:
-                self._late_writer.cancel()
-            stream.closed()
-        if self._gone:  # After a return, grpcio would send the status on the dead call, and log that as an error.
-            raise asyncio.CancelledError
-
-    async def _write_late(self) -> None:
-        try:
-            while self._replies:
-                await self._call.write(self._replies.popleft())
-        except _GATEWAY_GONE:
-            self._finished = self._gone = True
-            self._replies.clear()
-        self._late_writer = None
-        if self._finished and self._reader is not None:
-            self._reader.cancel()  # Only the handler's return ends the call, and a read has no other way out.

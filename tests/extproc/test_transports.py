@@ -9,7 +9,7 @@ from hyperframe import frame as hf
 
 from epp.api.errors import SetupError
 from epp.api.limits import MIB
-from epp.extproc import direct, grpcio_transport
+from epp.extproc import direct, grpcio_pump, grpcio_transport
 from tests.harness.http2 import CHECK, PREFACE, PROCESS, listener
 from tests.harness.processes import eventually, free_port
 
@@ -87,6 +87,27 @@ async def test_a_cancel_closes_the_stream_quietly(served, unread, caplog):
     stream.sink.send(b"too late")
     assert [reply async for reply in served.open(iter([b"next"]))] == [b"next"]
     assert caplog.text == ""
+
+
+@pytest.mark.parametrize("serve", [grpcio_transport.serve])
+@pytest.mark.parametrize("ender", ["gateway", "picker"])
+async def test_grpcio_is_left_to_finish_a_read_since_it_leaks_a_cancelled_one(served, ender):
+    call, stream = await served.held_call()
+    call.cancel() if ender == "gateway" else stream.closed()
+    await eventually(stream.sink._reader.done)
+    assert stream.sink._reader.result() is None
+
+
+@pytest.mark.parametrize("serve", [grpcio_transport.serve])
+async def test_grpcio_holds_back_a_status_that_a_reset_would_cross(served, monkeypatch):
+    monkeypatch.setattr(grpcio_pump, "STATUS_DELAY_SECONDS", 1000)
+    call, stream = await served.held_call()
+    await call.write(b"last")
+    assert await call.read() == b"last"
+    later, _ = await served.held_call()
+    assert not stream.sink._call.done()
+    call.cancel(), later.cancel()
+    await asyncio.wait_for(served.server.stop(200), 100)
 
 
 async def test_a_stream_that_is_not_read_is_held_back_and_holds_up_no_other(served):
