@@ -22,6 +22,7 @@ from epp.api.experimental_roles import (
 )
 from epp.api.limits import Limits
 from epp.api.metrics import Legacy
+from epp.api.pausing import give_way
 from epp.api.request import BYTES_PER_TOKEN, SequenceStep
 from epp.api.selectors import LabelSelector
 from epp.api.units import Duration, Quantity
@@ -53,4 +54,5 @@ __all__ = [
     "Steerer",
     "TensorSpec",
     "UsageLimitPolicy",
+    "give_way",
 ]

@@ -11,6 +11,7 @@ Envoy's request body modes differ in which reply can carry the destination, and 
 from collections.abc import Callable, Mapping
 
 from epp.api.errors import Reject
+from epp.api.pausing import give_way
 from epp.extproc import replies
 from epp.extproc.messages import BodyMode, Message
 from epp.extproc.upload import Budget, Upload
@@ -18,11 +19,14 @@ from epp.requestcontrol.director import Director
 from epp.requestcontrol.exchange import Exchange
 
 _BUFFERED = (BodyMode.BUFFERED, BodyMode.BUFFERED_PARTIAL)
+_QUICK_BYTES = 8192
+_STEPS_PER_UNIT = 128
 
 
 class Inbound:
     __slots__ = (
         "_buffered",
+        "_checked",
         "_declared_size",
         "_director",
         "_duplex",
@@ -47,16 +51,17 @@ class Inbound:
         self._duplex = self._buffered = self._end_owed = self._trailers_owed = False
         self._replies_owed = self._passed = 0
         self._original: bytes | None = None
+        self._checked: list[bytes] = []
         length = exchange.request.headers.get("content-length", "")
         self._declared_size = int(length) if length.isdecimal() and len(length) < 20 else None
 
     def headers(self, mode: int, body_comes_unasked: bool, end: bool, budget: Budget) -> None:
+        self._duplex = mode == BodyMode.FULL_DUPLEX_STREAMED
         if end:
             self.upload.ended = True
             return
         budget.check_size(self._declared_size or 0)
         request = self._exchange.request
-        self._duplex = mode == BodyMode.FULL_DUPLEX_STREAMED
         if self._exchange.parser is None and "upgrade" in request.headers:
             self.headers_first = True  # A WebSocket sends nothing until it is accepted.
         elif mode in _BUFFERED:
@@ -88,10 +93,29 @@ class Inbound:
         self._original = b"" if unit is None and self.upload.ended else unit
         return self._original
 
+    def is_quick_to_read(self) -> bool:
+        """Whatever it holds. A gRPC body may be compressed, or be thousands of tiny messages."""
+        upload, exchange = self.upload, self._exchange
+        if upload.is_grpc or "content-encoding" in exchange.request.headers:
+            return not upload.received
+        return upload.received <= _QUICK_BYTES or exchange.parser is None
+
+    def check_late_units(self) -> None:
+        """Validates what has come after the unit that the pick is made on. More may come while this is paused."""
+        upload, exchange = self.upload, self._exchange
+        if self.headers_first and exchange.parser is None:
+            self._checked.append(upload.take_all())
+        while (unit := upload.take_unit()) is not None:
+            mended = self._director.check_late_body(exchange, unit)
+            if self._passed and not mended.startswith(unit[: self._passed]):
+                raise Reject("this request has to be changed on its way, which needs a Content-Length header", 411)
+            self._checked.append(mended[self._passed :])
+            give_way(_STEPS_PER_UNIT)
+
     def send_destination(self, addresses: list[str], scores: Mapping[str, float] | None) -> None:
         request = self._exchange.request
-        body = request.body + self._checked_units()
-        if self._original is not None and body and not request.is_grpc:
+        body = request.body + self._take_checked() if self._checked else request.body
+        if self._original is not None and body and not self.upload.is_grpc:
             request._header_changes["content-length"] = str(len(body))
         if not self._buffered:
             self._send(replies.encode(replies.routing("request_headers", request, addresses, scores)))
@@ -108,20 +132,14 @@ class Inbound:
         self._original = None
         self._hand_back(body)
 
-    def forward(self) -> None:
-        """Passes on what has come since the destination went out."""
-        self._hand_back(self._checked_units())
+    def forward(self) -> bool:
+        """Passes on what has been checked since the destination went out, and returns whether there was any."""
+        body = self._take_checked()
+        self._hand_back(body)
+        return bool(body)
 
-    def _checked_units(self) -> bytes:
-        upload, exchange = self.upload, self._exchange
-        if self.headers_first and exchange.parser is None:
-            return upload.take_all()
-        checked = []
-        while (unit := upload.take_unit()) is not None:
-            mended = self._director.check_late_body(exchange, unit)
-            if self._passed and not mended.startswith(unit[: self._passed]):
-                raise Reject("this request has to be changed on its way, which needs a Content-Length header", 411)
-            checked.append(mended[self._passed :])
+    def _take_checked(self) -> bytes:
+        checked, self._checked = self._checked, []
         return b"".join(checked)
 
     def _hand_back(self, body: bytes) -> None:
@@ -145,4 +163,4 @@ class Inbound:
             self._send(replies.UNCHANGED["request_trailers"])
 
     def _may_end_in_trailers(self) -> bool:
-        return not self.upload.ended and self._declared_size is None and not self._exchange.request.is_grpc
+        return not self.upload.ended and self._declared_size is None and not self.upload.is_grpc

@@ -5,6 +5,7 @@ import math
 
 from epp.api.errors import Reject, busy
 from epp.extproc.stream import Options, Sink, Stream
+from epp.extproc.turns import Turns
 from epp.extproc.upload import Budget
 from epp.extproc.wiring import Wiring
 from epp.requestcontrol.director import Director
@@ -17,6 +18,7 @@ class Processor:
         self._limits = director.context.limits
         self.budget = Budget(self._limits)
         self.wiring = Wiring()
+        self.turns = Turns()
         self.streams: set[Stream] = set()
         self._body_deadlines: dict[Stream, float] = {}
         self._timer: asyncio.TimerHandle | None = None

@@ -2,24 +2,28 @@
 
 A transport calls `receive` for each message and `closed` when the stream ends; replies go to its `Sink`.
 
-- Neither call raises or waits. Replies can also come later, when a request that had to wait is routed.
+- Neither call raises or waits. Replies can also come later: after a wait in the queue, or a body that is slow to read.
 - A request gets one pick or one refusal.
 - However the stream ends, its exchange is closed once, which releases all that it held.
 """
 
 import asyncio
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import Protocol
 
 from google.protobuf.message import DecodeError
 
 from epp.api.errors import Reject
+from epp.api.pausing import Pausable
 from epp.extproc import messages, replies
 from epp.extproc.inbound import Inbound
 from epp.extproc.messages import BodyMode, Message
 from epp.extproc.refusals import immediate_response
+from epp.extproc.turns import Turns
 from epp.extproc.upload import Budget
 from epp.extproc.wiring import Wiring
 from epp.requestcontrol.director import Director
@@ -54,6 +58,7 @@ class Host(Protocol):
     options: Options
     budget: Budget
     wiring: Wiring
+    turns: Turns
 
     def admit(self, stream: "Stream") -> None: ...
     def expect_body(self, stream: "Stream") -> None: ...
@@ -70,7 +75,17 @@ class Phase(Enum):
 
 
 class Stream:
-    __slots__ = ("_asked_for_no_body", "_body_is_certain", "_exchange", "_host", "_inbound", "_modes", "_sink", "phase")
+    __slots__ = (
+        "_asked_for_no_body",
+        "_body_is_certain",
+        "_exchange",
+        "_host",
+        "_inbound",
+        "_modes",
+        "_paused",
+        "_sink",
+        "phase",
+    )
     _exchange: Exchange
     _inbound: Inbound
 
@@ -81,6 +96,8 @@ class Stream:
         # Gateways that do not state their modes follow the endpoint-picker protocol, which is full duplex.
         self._modes: tuple[int, int] = (_DUPLEX, _DUPLEX)
         self._asked_for_no_body = self._body_is_certain = False
+        self._paused: tuple[Pausable, Callable[[], None]] | None = None
+        """A reading, and what follows it. That takes up whatever has arrived meanwhile."""
 
     def receive(self, data: bytes | memoryview) -> None:
         if self.phase is Phase.DONE:
@@ -157,42 +174,62 @@ class Stream:
 
     def _advance(self, message: Message) -> None:
         inbound = self._inbound
-        if self.phase is Phase.ROUTED:
-            self._forward()
-        elif self.phase is Phase.READING:
+        if self.phase is Phase.READING:
             if self._host.options.subset_hint and (subset := messages.read_subset_hint(message)) is not None:
                 self._exchange.subset = subset
             if inbound.headers_first:
                 if self._exchange.parser is not None:
                     self._host.wiring.saw_headers_only()
                 self._route(None)
-            elif (unit := inbound.take_first_unit()) is not None:
+            elif self._paused is None and (unit := inbound.take_first_unit()) is not None:
                 self._route(unit)
+        elif self.phase is Phase.ROUTED and self._paused is None:
+            self._read(inbound.check_late_units, self._forward)
         if inbound.upload.ended or self._modes[0] == BodyMode.NONE:
             self._host.body_is_in(self)
 
+    def _read(self, job: Callable[[], None], then: Callable[[], None]) -> None:
+        if self._inbound.is_quick_to_read():
+            job()
+            then()
+        else:
+            self._paused = Pausable(job), then
+            self._take_turn()
+
+    def _take_turn(self) -> None:
+        assert self._paused is not None
+        reading, then = self._paused
+        try:
+            is_done = reading.take_turn()
+            if reading.inflated_bytes:  # A small compressed body is held inflated while it is read, or waits.
+                self._inbound.upload.charge(reading.inflated_bytes)
+            if is_done:
+                self._paused = None
+                then()
+            else:
+                self._host.turns.wait(self._take_turn)
+        except Exception as error:
+            self.fail(error)
+
     def _forward(self) -> None:
         """Each message of a gRPC stream has as long to arrive as a whole body has."""
-        upload = self._inbound.upload
-        held = upload.held
-        self._inbound.forward()
-        if upload.held < held:
+        if self._inbound.forward():
             self._host.body_is_in(self)
-        if upload.held:
+        if self._inbound.upload.held:
             self._host.expect_body(self)
 
     def _route(self, body: bytes | None) -> None:
-        if body is not None or self._exchange.parser is None or self._exchange.request.is_grpc:
+        if body is not None or self._exchange.parser is None or self._inbound.upload.is_grpc:
             self._host.body_is_in(self)  # What follows is an open-ended stream, or nothing.
-        waiting = self._host.director.route(self._exchange, body)
+        self._read(partial(self._host.director.read, self._exchange, body), self._pick)
+
+    def _pick(self) -> None:
+        waiting = self._host.director.dispatch(self._exchange)
         if waiting is None:
-            self._send_destination()
+            self._after_pick()
         else:
             self.phase = Phase.WAITING
             waiting.add_done_callback(self._after_waiting)
-            # A small compressed body is held inflated for as long as it waits.
-            parsed = sum(map(len, self._exchange.request.raw_fields.values()))
-            self._inbound.upload.charge(max(0, parsed - len(body or b"")))
 
     def _after_waiting(self, waiting: asyncio.Task[None]) -> None:
         if waiting.cancelled():
@@ -201,9 +238,15 @@ class Stream:
             self.fail(error)
         elif self.phase is Phase.WAITING:
             try:
-                self._send_destination()
+                self._after_pick()
             except Exception as error:
                 self.fail(error)
+
+    def _after_pick(self) -> None:
+        if self._inbound.upload.held:
+            self._read(self._inbound.check_late_units, self._send_destination)
+        else:
+            self._send_destination()
 
     def _send_destination(self) -> None:
         exchange = self._exchange
@@ -281,6 +324,10 @@ class Stream:
         if phase is Phase.DONE:
             return
         try:
+            if self._paused is not None:
+                self._host.turns.leave(self._take_turn)
+                self._paused[0].abandon()
+                self._paused = None
             if phase is not Phase.NEW:
                 self._inbound.upload.discard()
                 self._host.director.close(self._exchange, aborted=aborted)

@@ -29,11 +29,11 @@ class Budget:
 class Upload:
     """Yields the body in units that can be parsed: each message for gRPC, and otherwise the whole."""
 
-    __slots__ = ("_budget", "_charged", "_chunks", "_grpc", "_size", "ended", "received")
+    __slots__ = ("_budget", "_charged", "_chunks", "_size", "ended", "is_grpc", "received")
 
     def __init__(self, budget: Budget, grpc: bool) -> None:
         self._budget = budget
-        self._grpc = grpc
+        self.is_grpc = grpc
         self._chunks: list[bytes | memoryview] = []
         self._size = 0
         self._charged = 0
@@ -59,7 +59,7 @@ class Upload:
         self._charged += amount
 
     def take_unit(self) -> bytes | None:
-        size = self._message_size() if self._grpc else None
+        size = self._message_size() if self.is_grpc else None
         if size is None or size > self._size:
             return self.take_all() if self.ended and self._size else None
         if size == self._size:

@@ -70,7 +70,12 @@ class Director:
         return Exchange(request, self._parser_for(request), self.plugins.for_protocol(""))
 
     def route(self, exchange: Exchange, body: bytes | None) -> asyncio.Task[None] | None:
-        """Picks an endpoint or raises `Reject`. If the request has to wait, returns a task that does the same.
+        """`read`, then `dispatch`."""
+        self.read(exchange, body)
+        return self.dispatch(exchange)
+
+    def read(self, exchange: Exchange, body: bytes | None) -> None:
+        """Parses and validates, or raises `Reject`. It books nothing, and so may be paused or abandoned.
 
         `body` is None where the proxy wants a destination before it shows the body.
         """
@@ -81,6 +86,10 @@ class Director:
             exchange.request_size = len(body)
             self._understand(request, exchange.parser, body)
             exchange.plugins = self.plugins.for_protocol(request.protocol)
+
+    def dispatch(self, exchange: Exchange) -> asyncio.Task[None] | None:
+        """Picks an endpoint or raises `Reject`. If the request has to wait, returns a task that does the same."""
+        request = exchange.request
         if self.queue is None:
             self.admission.shed(request)
         preparers = [p for p in exchange.plugins.preparers if self.hooks.optional("DataProducer", p, p.wants, request)]

@@ -362,6 +362,11 @@ async def test_a_waiting_request_is_charged_for_its_inflated_size():
     picker = processor(config, endpoints=0, limits=Limits(buffered_bytes=1 << 20))
     body = gzip.compress(json.dumps({"prompt": "a" * 600_000}).encode())
     first, second = (Call(picker).request(body, {"content-encoding": "gzip"}) for _ in range(2))
-    assert (first.refusal, second.refusal[0]) == (None, 429)
-    first.stream.closed()
+    await eventually(lambda: first.refusal or second.refusal)
+    assert sorted(call.refusal[0] for call in (first, second) if call.refusal) == [429]
+    first.stream.closed(), second.stream.closed()
     assert picker.budget.used == 0
+
+
+async def test_a_stray_chunk_after_a_bodiless_full_duplex_request_gets_no_reply():
+    assert len(Call(processor()).request_headers(path="/v1/models", end=True).request_body().replies) == 1

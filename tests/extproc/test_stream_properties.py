@@ -1,13 +1,17 @@
 """Whatever a gateway sends, in whatever order, on any number of streams, the picker's accounts stay right."""
 
 import asyncio
+import contextlib
 import logging
+from unittest import mock
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, initialize, invariant, rule
 
+from epp.api import pausing
 from epp.api.limits import Limits
+from epp.extproc import inbound
 from epp.extproc.processor import Processor
 from tests.harness.gateway import COMPLETION, DESTINATION, DUPLEX, Call, Mode
 from tests.harness.inprocess import make_director, make_endpoints
@@ -18,8 +22,11 @@ featureGates: [flowControl]
 plugins: [{type: token-load-scorer}, {type: concurrency-detector, parameters: {maxConcurrency: 1}}]
 flowControl: {saturationDetector: {pluginRef: concurrency-detector}}
 """
+LENIENT = b'{"prompt": NaN%b}' % (b', "a": 1' * 12)
 MODES = st.sampled_from([DUPLEX, DUPLEX, Mode.BUFFERED, Mode.STREAMED, Mode.NONE])
-PIECES = st.sampled_from([COMPLETION, COMPLETION, COMPLETION[:7], COMPLETION[7:], b"", b"x" * 300, b"\0\0\0\0\1a"])
+PIECES = st.sampled_from(
+    [COMPLETION, COMPLETION, COMPLETION[:7], COMPLETION[7:], b"", b"x" * 300, b"\0\0\0\0\1a" * 5, LENIENT]
+)
 
 
 class Streams(RuleBasedStateMachine):
@@ -28,6 +35,7 @@ class Streams(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.loop = asyncio.new_event_loop()
+        self.patches = contextlib.ExitStack()
         self.opened, self.endpoints, self.errors = [], [], []
         self.handler = logging.Handler(logging.ERROR)
         self.handler.emit = self.errors.append
@@ -41,8 +49,11 @@ class Streams(RuleBasedStateMachine):
 
         self.loop.run_until_complete(step())
 
-    @initialize(config=st.sampled_from([DIRECT, QUEUED]))
-    def start(self, config):
+    @initialize(config=st.sampled_from([DIRECT, QUEUED]), always_pausing=st.booleans())
+    def start(self, config, always_pausing):
+        if always_pausing:
+            self.patches.enter_context(mock.patch.object(pausing, "STEPS_A_TURN", -1))
+            self.patches.enter_context(mock.patch.object(inbound, "_QUICK_BYTES", 0))
         self.picker = Processor(make_director(config, limits=Limits(body_bytes=500, buffered_bytes=700)))
         self.endpoints += self.picker.director.pool.endpoints
 
@@ -84,7 +95,8 @@ class Streams(RuleBasedStateMachine):
     def accounts_are_right(self):
         assert not self.errors
         routed = [call for call in self.opened if call.destination and not call.finished]
-        assert sum(endpoint.in_flight for endpoint in self.endpoints) == len(routed)
+        paused = [call for call in self.opened if call.stream._paused and not call.destination]
+        assert 0 <= sum(endpoint.in_flight for endpoint in self.endpoints) - len(routed) <= len(paused)
         assert all(endpoint.in_flight >= 0 for endpoint in self.endpoints)
         assert 0 <= self.picker.budget.used <= 700
         for call in self.opened:
@@ -105,6 +117,7 @@ class Streams(RuleBasedStateMachine):
             assert not asyncio.all_tasks(self.loop)
         finally:
             logging.getLogger().removeHandler(self.handler)
+            self.patches.close()
             self.loop.close()
 
 

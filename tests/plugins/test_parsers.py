@@ -18,6 +18,8 @@ USER = [{"role": "user", "content": "hi"}]
         ([1, 2, 3], 3, (3,)),
         ([[1, 2], [3]], 3, (2, 1)),
         ([1, -2], 2, None),
+        (list(range(30_000)), 30_000, (30_000,)),
+        ([list(range(20_000)), [], [7]], 20_001, (20_000, 0, 1)),
     ],
 )
 def test_prompt_shapes(prompt, tokens, exact):
@@ -137,3 +139,9 @@ def test_a_tool_is_not_media_and_a_conversation_may_start_empty():
     tools = [{"type": "file_search"}, {"type": "image_generation"}]
     assert not make_request({"input": "a", "tools": tools}, path="/v1/responses").has_media
     assert make_request(b"", path="/v1/conversations").operation == "conversation"
+
+
+def test_media_is_found_among_text_that_is_full_of_punctuation():
+    parts = [{"type": "text", "text": "{a, [b]}" * 10_000}, {"type": "image_url", "image_url": {"url": "x" * 900_000}}]
+    request = make_request({"messages": [{"role": "user", "content": parts}]}, path="/v1/chat/completions")
+    assert request.has_media and request.prompt_tokens < 21_000

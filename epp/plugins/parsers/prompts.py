@@ -8,7 +8,8 @@ import msgspec
 import xxhash
 
 import epp
-from epp.experimental import BYTES_PER_TOKEN
+from epp.experimental import BYTES_PER_TOKEN, give_way
+from epp.plugins.parsers import punctuation
 
 MEDIA_TOKENS = 256
 """A guess at what one image, clip or file costs. Its length in base64 says nothing about that."""
@@ -16,14 +17,16 @@ MEDIA_TOKENS = 256
 MEDIA_KINDS: epp.Slot[list[str]] = epp.Slot(lambda _: [])
 """`image`, `video` and so on, once for each media part of a request."""
 
-# Past these, a prompt is hashed as text: building its values would stall every other request.
+# Past these, a prompt is hashed as text: its values would take too much memory and time to build.
 _MAX_TOKEN_IDS = 2**21
-_MAX_PARTS = 2**17
+_MAX_PARTS = 2**14
 
+_IDS_SLICE_BYTES = 1 << 15
+_NOT_PARTS = punctuation.all_but(b',[{"')
 _MEDIA_TYPE = re.compile("(?:input_)?(image|audio|video|file|document)(?:_url|_embeds)?")
 _TOKEN_IDS = re.compile(rb"\[[\s\[]*\d")
 _decode_ids = msgspec.json.Decoder(list[int]).decode
-_decode_id_lists = msgspec.json.Decoder(list[list[int]]).decode
+_decode_rows = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
 def read_prompt(request: epp.Request, *names: str) -> None:
@@ -44,13 +47,12 @@ def _content(request: epp.Request, raw: msgspec.Raw) -> bytes | memoryview:
     try:
         text = bytes(view)
         if match := _TOKEN_IDS.match(text):
-            if _too_many(text, b",", _MAX_TOKEN_IDS) or _too_many(text, b"[", _MAX_PARTS):
+            if _more_than(_MAX_TOKEN_IDS, text, b",") or _more_than(_MAX_PARTS, text, b"["):
                 return text
-            prompts = _decode_id_lists(raw) if match[0].count(b"[") > 1 else [_decode_ids(raw)]
-            packed = b"".join(array("I", ids).tobytes() for ids in prompts)
+            prompts = [_ids(row) for row in (_decode_rows(raw) if match[0].count(b"[") > 1 else [raw])]
             request.token_counts = tuple(map(len, prompts))
-            return packed
-        if b'"type"' in text and not _too_many(text, b",[{", _MAX_PARTS):
+            return b"".join(prompts)
+        if b'"type"' in text and not _has_too_many_parts(text):
             value = msgspec.json.decode(raw)
             if kinds := _replace_media(value):
                 MEDIA_KINDS[request].extend(kinds)
@@ -61,8 +63,25 @@ def _content(request: epp.Request, raw: msgspec.Raw) -> bytes | memoryview:
         return view  # Whether it is a valid prompt is for the server to say.
 
 
-def _too_many(text: bytes, marks: bytes, limit: int) -> bool:
-    return len(text) > limit and sum(map(text.count, marks)) > limit
+def _ids(raw: msgspec.Raw) -> "array[int]":
+    text, ids, opening, start = bytes(raw), array("I"), b"", 0
+    while (cut := text.find(b",", start + _IDS_SLICE_BYTES)) >= 0:
+        ids.fromlist(_decode_ids(b"%b%b]" % (opening, text[start:cut])))
+        opening, start = b"[", cut + 1
+        give_way(_IDS_SLICE_BYTES // 16)
+    ids.fromlist(_decode_ids(opening + text[start:]))
+    give_way(8 + (len(text) - start) // 16)
+    return ids
+
+
+def _more_than(limit: int, text: bytes, marks: bytes) -> bool:
+    counts = (punctuation.count_up_to(text, bytes([mark]), limit + 1) for mark in marks)
+    return len(text) > limit and sum(counts) > limit
+
+
+def _has_too_many_parts(text: bytes) -> bool:
+    """The quick count includes the punctuation inside strings."""
+    return _more_than(_MAX_PARTS, text, b",[{") and len(punctuation.outside_strings(text, _NOT_PARTS)) > _MAX_PARTS
 
 
 def _replace_media(value: Any) -> list[str]:
@@ -79,4 +98,5 @@ def _replace_media(value: Any) -> list[str]:
                 found.append(media[1])
             else:
                 found += _replace_media(item)
+            give_way(4)
     return found

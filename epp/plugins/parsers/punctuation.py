@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 import epp
+from epp.experimental import give_way
 
 MAX_STEPS = 1 << 20
-"""Bounds each loop that takes a step per part of a request, so that no request holds the event loop for long."""
+"""Bounds each loop that takes a step per part of a request, and so the CPU time that one request can take."""
 
 _SLICE_BYTES = 1 << 16
+_BYTES_A_STEP = 256
 _BRACES_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
 _BRACKETS_AS_STEPS = bytes.maketrans(b"[]", b"\x01\xff")
 
@@ -25,29 +27,54 @@ def too_many_parts() -> epp.Reject:
     return epp.Reject("the request has too many separate parts to be read", 413)
 
 
+def passed_over(size: int) -> None:
+    """After a bulk operation on so many bytes."""
+    give_way(size // _BYTES_A_STEP)
+
+
 def without(text: bytes | memoryview, deleted: bytes) -> bytes:
     """In slices, since fresh memory for a copy of a long text costs about as much as reading it."""
-    starts = range(0, len(text), _SLICE_BYTES)
-    return b"".join([bytes(text[start : start + _SLICE_BYTES]).translate(None, deleted) for start in starts])
+    return b"".join([piece.translate(None, deleted) for piece in _slices(text)])
+
+
+def replaced(text: bytes, old: bytes, new: bytes) -> bytes:
+    """As `bytes.replace`, which takes long where there is much to replace."""
+    if len(text) <= _SLICE_BYTES:
+        return text.replace(old, new)
+    pieces, carried = [], b""
+    for piece in _slices(text):
+        parts = (carried + piece).split(old)
+        cut = max(0, len(parts[-1]) - len(old) + 1)  # A match may start in the last few bytes.
+        parts[-1], carried = parts[-1][:cut], parts[-1][cut:]
+        pieces.append(new.join(parts))
+        give_way(len(parts) // 8)
+    return b"".join([*pieces, carried])
 
 
 def outside_strings(text: bytes, deleted: bytes, stand_in: bytes = b"") -> bytes:
     """Valid JSON without the bytes in `deleted`, which must spare the quote, and with `stand_in` for each string."""
     if b'"' not in text:
         return without(text, deleted)
-    if b"\\" in text and b'\\"' in text:
-        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    return b"".join(_between_quotes(without(text, deleted).replace(b'""', stand_in), stand_in))
+    if b"\\" in text:
+        text = replaced(replaced(text, b"\\\\", b""), b'\\"', b"")
+    return b"".join(_between_quotes(without(text, deleted), stand_in))
+
+
+def _slices(text: bytes | memoryview) -> Iterator[bytes]:
+    for start in range(0, len(text), _SLICE_BYTES):
+        yield (piece := bytes(text[start : start + _SLICE_BYTES]))
+        passed_over(len(piece))
 
 
 def _between_quotes(text: bytes, stand_in: bytes) -> Iterator[bytes]:
     inside = 0
-    for start in range(0, len(text), _SLICE_BYTES):  # In slices, to keep the list of pieces short.
-        pieces = text[start : start + _SLICE_BYTES].split(b'"')
-        yield stand_in.join(pieces[inside::2])
-        inside = (inside + len(pieces) - 1) % 2
-        if inside:
+    for piece in _slices(text):
+        parts = (piece if stand_in else piece.replace(b'""', b"")).split(b'"')
+        yield stand_in.join(parts[inside::2])
+        inside = (inside + len(parts) - 1) % 2
+        if inside and len(parts) > 1:
             yield stand_in
+        give_way(len(parts) // 8)
 
 
 def check_depth(text: bytes, limit: int) -> None:
@@ -62,14 +89,14 @@ def check_depth(text: bytes, limit: int) -> None:
 
 
 def could_nest_beyond(text: bytes, limit: int) -> bool:
-    return len(text) > 2 * limit and _count_up_to(text, b"[", limit + 1) + _count_up_to(text, b"{", limit + 1) > limit
+    return len(text) > 2 * limit and count_up_to(text, b"[", limit + 1) + count_up_to(text, b"{", limit + 1) > limit
 
 
 def too_deep(limit: int) -> epp.Reject:
     return epp.Reject(f"the request body is nested too deeply: the limit is {limit} levels")
 
 
-def _count_up_to(text: bytes, byte: bytes, most: int) -> int:
+def count_up_to(text: bytes, byte: bytes, most: int) -> int:
     """Several times as fast as `count`, which does not use memchr."""
     return len(text) - len(text.replace(byte, b"", most))
 
@@ -77,9 +104,15 @@ def _count_up_to(text: bytes, byte: bytes, most: int) -> int:
 def _depth(brackets: bytes) -> int:
     peeled = 0
     while brackets:  # Taking off the innermost pairs costs one level, and most of any ordinary text.
-        size, brackets, peeled = len(brackets), brackets.replace(b"[]", b""), peeled + 1
+        size, brackets, peeled = len(brackets), replaced(brackets, b"[]", b""), peeled + 1
         if len(brackets) > size * 0.8:
             break
     if len(brackets) > MAX_STEPS:
         raise too_many_parts()
-    return peeled + max(accumulate(memoryview(brackets.translate(_BRACKETS_AS_STEPS)).cast("b")), default=0)
+    depth = deepest = 0
+    steps = memoryview(brackets.translate(_BRACKETS_AS_STEPS)).cast("b")
+    for start in range(0, len(steps), _SLICE_BYTES // 4):
+        depths = list(accumulate(steps[start : start + _SLICE_BYTES // 4], initial=depth))
+        depth, deepest = depths[-1], max(deepest, max(depths))
+        give_way(len(depths) // 4)
+    return peeled + deepest

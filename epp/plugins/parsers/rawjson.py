@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 import epp
-from epp.experimental import Limits
+from epp.experimental import Limits, give_way
 from epp.plugins.parsers import punctuation
 
 T = TypeVar("T")
@@ -22,6 +22,8 @@ MAX_KEYS = 16_384
 DEFAULT_DEPTH = Limits().json_depth
 
 _CONVERSATION_BYTES = range(4096, 2 << 20)
+_CONVERSATION_KEYS = 8192
+_STEPS_PER_MEMBER = 8
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _NEXT_KEY = re.compile(rb'[^"]*+"((?:[^"\\]++|\\.)*+)"\s*+:\s*+')
 
@@ -37,7 +39,7 @@ class _Key:
 
 
 class _Keys:
-    """Stops a decoder at `MAX_KEYS`. One serves them all, since decoding never yields to other work."""
+    """Stops a decoder at `MAX_KEYS`. One serves them all, since a decoder never gives way."""
 
     left = 0
 
@@ -63,7 +65,10 @@ def read_object(body: bytes, max_depth: int = DEFAULT_DEPTH) -> Fields:
         view = memoryview(body)
         fields = {name: msgspec.Raw(view[span]) for name, span in members(body, max_depth=max_depth)}
     if punctuation.could_nest_beyond(body, max_depth):
-        punctuation.check_depth(b"[%b]" % b"".join(map(_without_text, _containers(fields.values()))), max_depth)
+        nested: list[bytes | msgspec.Raw] = list(_containers(fields.values()))
+        if punctuation.count_up_to(body, b":", _CONVERSATION_KEYS) < _CONVERSATION_KEYS:
+            nested = list(map(_without_text, nested))
+        punctuation.check_depth(b"[%b]" % b"".join(nested), max_depth)
     return fields
 
 
@@ -124,7 +129,7 @@ def _containers(values: Iterable[msgspec.Raw]) -> list[msgspec.Raw]:
     return [value for value in values if memoryview(value)[0] in b"[{"]
 
 
-def _without_text(value: msgspec.Raw) -> bytes | msgspec.Raw:
+def _without_text(value: bytes | msgspec.Raw) -> bytes | msgspec.Raw:
     """Something that nests as deeply. Most of a conversation is strings, which the decoder skips fastest."""
     if len(value) in _CONVERSATION_BYTES:
         with contextlib.suppress(ValueError, RecursionError):
@@ -134,6 +139,7 @@ def _without_text(value: msgspec.Raw) -> bytes | msgspec.Raw:
 
 
 def _decode(decode: Callable[[Any], T], text: memoryview, max_depth: int) -> T:
+    punctuation.passed_over(len(text))
     try:
         try:
             _keys.left = MAX_KEYS
@@ -141,8 +147,9 @@ def _decode(decode: Callable[[Any], T], text: memoryview, max_depth: int) -> T:
         except msgspec.ValidationError:
             raise
         except msgspec.DecodeError:
+            strict = _as_strict_json(bytes(text))
             _keys.left = MAX_KEYS
-            return decode(_as_strict_json(bytes(text)))
+            return decode(strict)
     except msgspec.ValidationError:
         raise NotJson("the request body must be a JSON object") from None
     except (msgspec.DecodeError, UnicodeError) as error:
@@ -160,6 +167,7 @@ def _locate(text: bytes, position: int, values: Iterable[msgspec.Raw]) -> list[M
         assert key is not None
         position = key.end() + len(value)
         found.append((_string(key[1]), slice(key.end(), position)))
+        give_way(_STEPS_PER_MEMBER)
     return found
 
 
@@ -173,5 +181,5 @@ def _as_strict_json(text: bytes) -> bytes:
     if text.startswith(_BYTE_ORDER_MARK):
         text = b"   " + text[3:]
     for word in (b"NaN", b"-Infinity", b"Infinity"):
-        text = text.replace(word, b"[%b]" % (b" " * (len(word) - 2)))
-    return text.replace(b"\\ud", b"\\u0").replace(b"\\uD", b"\\u0")
+        text = punctuation.replaced(text, word, b"[%b]" % (b" " * (len(word) - 2)))
+    return punctuation.replaced(punctuation.replaced(text, b"\\ud", b"\\u0"), b"\\uD", b"\\u0")

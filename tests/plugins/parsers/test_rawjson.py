@@ -1,6 +1,7 @@
 """The field reader, the splicer and the depth check, held against a full JSON parse."""
 
 import json
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -89,3 +90,9 @@ def test_the_nesting_limit_holds_on_every_route(path, padding, depth):
 )
 def test_a_body_of_countless_parts_is_refused(body):
     assert refusal(rawjson.read_object, body).status == 413
+
+
+@given(st.text("ab", max_size=40), st.sampled_from([b"a", b"aa", b"ab", b"aba"]))
+def test_replacing_in_slices_is_replacing(text, old):
+    with mock.patch.object(punctuation, "_SLICE_BYTES", 4):
+        assert punctuation.replaced(text.encode(), old, b"-") == text.encode().replace(old, b"-")

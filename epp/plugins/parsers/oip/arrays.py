@@ -6,6 +6,7 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import NamedTuple
 
+from epp.experimental import give_way
 from epp.plugins.parsers import punctuation, rawjson
 from epp.plugins.parsers.oip.payload import MAX_TENSORS
 
@@ -59,6 +60,7 @@ def _without_objects(text: bytes, stand_in: bytes = b"") -> bytes:
             kept.append(text[start : brace.start()])
         depth += 1 if brace[0] == b"{" else -1
         start = brace.end()
+        give_way(2)
     return stand_in.join([*kept, text[start:]])
 
 
@@ -100,6 +102,7 @@ class Outline:
             if not (value := _ARRAY_VALUE.match(original, position)):
                 continue
             span = _up_to_last_bracket(original, value.end())
+            give_way(_STEPS_PER_OBJECT)
             if span.stop - span.start < LONG_ARRAY_BYTES:
                 continue
             array = memoryview(original)[span]

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import epp
-from epp.experimental import Limits
+from epp.experimental import Limits, give_way
 from epp.plugins.parsers import compression, punctuation, rawjson
 from epp.plugins.parsers.oip import wire
 from epp.plugins.parsers.oip.payload import (
@@ -126,6 +126,7 @@ class _Message:
                 if size >= 1 << 63 or len(sizes) > MAX_RANK:
                     return None, last
                 last, position = slice(position, after), after
+        give_way(8 * len(sizes))
         return tuple(sizes), last
 
     def _holds_elements(self, field: Field) -> bool:
@@ -146,8 +147,8 @@ class _Message:
                 raise wire.malformed()
             tensor.elements = sum(field.stop - field.start for field in contents) // size
         else:  # Each varint has exactly one byte below 0x80.
-            pieces = (self._data[field.start : field.stop] for field in contents)
-            tensor.elements = sum(len(piece.translate(None, _CONTINUATION_BYTES)) for piece in pieces)
+            pieces = (memoryview(self._data)[field.start : field.stop] for field in contents)
+            tensor.elements = sum(len(punctuation.without(piece, _CONTINUATION_BYTES)) for piece in pieces)
 
     def _first_typed_element(self, field: Field) -> Any:
         number = field.tag >> 3

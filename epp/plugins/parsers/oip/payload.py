@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import epp
+from epp.experimental import give_way
 from epp.plugins.parsers.punctuation import MAX_STEPS, too_many_parts
 
 MAX_RANK = 64
 MAX_TENSORS = 2048
 MAX_NAME_LENGTH = 256
+STRINGS_AT_ONCE = 4096
 
 DATATYPES = {
     **dict.fromkeys(("BOOL", "INT8", "UINT8"), 1),
@@ -87,6 +89,7 @@ class Reading:
         self.steps_left -= steps
         if self.steps_left < 0:
             raise too_many_parts()
+        give_way(steps)
 
     def needs_first_element(self, tensor: Tensor) -> bool:
         return bool(tensor.elements) and (tensor.name in self.wanted or tensor.may_have_length_as_shape())
@@ -108,11 +111,13 @@ class Reading:
             tensor.elements = len(data) // size
 
     def _count_raw_strings(self, tensor: Tensor, data: memoryview) -> None:
-        position, count, last_start, most = 0, 0, len(data) - 4, self.steps_left
-        while position <= last_start and count <= most:
-            position += 4 + _read_length(data, position)[0]
-            count += 1
-        self.spend(count)
+        position, count, last_start = 0, 0, len(data) - 4
+        while position <= last_start:
+            counted, most = count, count + STRINGS_AT_ONCE
+            while position <= last_start and count < most:
+                position += 4 + _read_length(data, position)[0]
+                count += 1
+            self.spend(count - counted)
         if position == len(data):
             tensor.elements = count
         else:

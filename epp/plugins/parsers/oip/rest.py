@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 import epp
-from epp.experimental import Limits
+from epp.experimental import Limits, give_way
 from epp.plugins.parsers import compression, punctuation, rawjson
 from epp.plugins.parsers.oip.arrays import Outline, first_scalar
 from epp.plugins.parsers.oip.payload import (
@@ -26,6 +26,7 @@ from epp.plugins.parsers.oip.routes import Body
 HEAD_LENGTH = "inference-header-content-length"
 
 _STEPS_PER_KEY = 32
+_STEPS_PER_TENSOR = 64
 _SHAPE = re.compile(rb"\[\s*+(?:(?:\d{1,18}\s*+,\s*+){0,%d}(\d{1,18})\s*+)?\]" % (MAX_RANK - 1))
 _decode_shape = msgspec.json.Decoder(tuple[int, ...]).decode
 
@@ -99,6 +100,7 @@ class _BodyReader:
         return inputs
 
     def _tensor(self, fields: dict[str, slice]) -> Tensor:
+        give_way(_STEPS_PER_TENSOR)
         reading, text = self._reading, self._text
         tensor = Tensor(self._name(fields.get("name")), self._name(fields.get("datatype")))
         last_dimension = slice(0, 0)

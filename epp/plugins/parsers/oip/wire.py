@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import epp
-from epp.plugins.parsers.punctuation import MAX_STEPS
+from epp.plugins.parsers.oip.payload import STRINGS_AT_ONCE
 
 VARINT, FIXED64, LENGTH_DELIMITED, FIXED32 = 0, 1, 2, 5
 PREFIX_BYTES = 5
 """gRPC puts a compression flag and a length before each message."""
 
 _FIXED_SIZES = {FIXED64: 8, FIXED32: 4}
-_FIELDS_AT_ONCE = 1024
+_FIELDS_AT_ONCE = 256
 _STEPS_PER_FIELD = 16
 
 
@@ -56,7 +56,7 @@ def delimited(number: int, value: bytes) -> bytes:
 def fields(data: bytes, position: int, stop: int, spend: Callable[[int], None], run_tag: int = 0) -> list[Field]:
     """`spend` is told of the work as it is done, and may raise to end it.
 
-    A run of strings with the one-byte `run_tag` is given as its first field.
+    Of a run of strings with the one-byte `run_tag`, one field stands for thousands.
     """
     found = []
     while position < stop:
@@ -95,7 +95,7 @@ def fields(data: bytes, position: int, stop: int, spend: Callable[[int], None], 
 def _skip_run(data: bytes, position: int, stop: int, run_tag: int) -> tuple[int, int]:
     """Passes strings whose length takes one byte or two. Returns where they end, and how many they were."""
     count, last_start = 0, stop - 3
-    while position <= last_start and data[position] == run_tag and count <= MAX_STEPS:
+    while position <= last_start and data[position] == run_tag and count < STRINGS_AT_ONCE:
         length = data[position + 1]
         if length < 0x80:
             position += 2 + length

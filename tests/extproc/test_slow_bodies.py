@@ -1,0 +1,110 @@
+"""A body that is slow to read pauses for other requests, and comes out as it would have without the pauses."""
+
+import asyncio
+import gzip
+
+import pytest
+
+import epp
+from benchmarks import slow_bodies
+from epp.api import pausing
+from epp.experimental import give_way
+from epp.extproc.processor import Processor
+from tests.harness import oip
+from tests.harness.gateway import DUPLEX, Call, Mode
+from tests.harness.inprocess import make_director
+from tests.harness.processes import eventually
+
+SLOW = b'{"prompt": "hi"%b}' % (b', "a": 1' * 16_000)
+STREAM = f"/{oip.SERVICE}/ModelStreamInfer"
+BODIES = list(slow_bodies.bodies(300_000))
+
+
+def processor(*plugins):
+    return Processor(make_director(f"plugins: [{', '.join(('{type: queue-scorer}', *plugins))}]"))
+
+
+def strings(count, shape=None):
+    tensor = oip.tensor(datatype="BYTES", shape=[shape or count], data=[b"a"] * count)
+    return oip.frame(oip.message(tensor))
+
+
+@pytest.mark.parametrize("mode", [DUPLEX, Mode.BUFFERED, Mode.STREAMED])
+async def test_a_later_request_overtakes_it(mode):
+    picker = processor()
+    slow, quick = Call(picker, mode).request(SLOW), Call(picker, mode).request()
+    assert quick.destination and not slow.destination
+    await eventually(lambda: slow.destination)
+    assert picker.budget.used == 0 and (mode != DUPLEX or slow.body("request_body") == SLOW)
+
+
+async def test_many_take_one_turn_a_round_between_them_and_none_waits_for_a_longer_one():
+    async def rounds_until(call):
+        rounds = 0
+        while not call.destination:
+            await asyncio.sleep(0)
+            rounds += 1
+        return rounds
+
+    alone, picker = await rounds_until(Call(processor()).request(SLOW)), processor()
+    long = [Call(picker).request(SLOW) for _ in range(5)]
+    short = await rounds_until(Call(picker).request(b'{"prompt": "%b"%b}' % (b"a" * 100_000, b', "a": 1' * 2000)))
+    assert not any(call.destination for call in long)
+    assert short + await rounds_until(long[-1]) > 4 * alone
+
+
+@pytest.mark.parametrize(("headers", "body"), [each[1:] for each in BODIES], ids=[each[0] for each in BODIES])
+async def test_pausing_changes_no_answer(headers, body, monkeypatch):
+    async def answer(steps):
+        monkeypatch.setattr(pausing, "STEPS_A_TURN", steps)
+        call = Call(processor()).request(body, headers, path=headers[":path"])
+        paused = not call.replies
+        await eventually(lambda: call.replies)
+        return paused, (call.refusal, call.body("request_body"))
+
+    (paused, often), (not_paused, never) = await answer(200), await answer(10**9)
+    assert often == never and not not_paused
+    assert paused or b"word word" in body
+
+
+async def test_a_client_that_leaves_ends_the_reading_and_frees_its_bytes():
+    picker = processor()
+    call = Call(picker).request(gzip.compress(b" " * 20_000_000), {"content-encoding": "gzip"})
+    reading = call.stream._paused[0]
+    await eventually(lambda: picker.budget.used > 100_000)
+    call.stream.closed()
+    await asyncio.sleep(0)
+    assert (reading.dead, call.replies, picker.budget.used, picker.streams) == (True, [], 0, set())
+
+
+@pytest.mark.parametrize("mode", [DUPLEX, Mode.STREAMED])
+async def test_grpc_messages_keep_their_order_behind_a_slow_one(mode):
+    messages = [strings(30_000), strings(1), strings(50_000), strings(2)]
+    call = Call(processor(), mode).request_headers(oip.GRPC, STREAM)
+    call.request_body(messages[0], end=False).request_body(messages[1], end=False)
+    await eventually(lambda: call.destination)
+    call.request_body(messages[2], end=False).request_body(messages[3], end=False).request_trailers()
+    assert not call.of_kind("request_trailers")
+    await eventually(lambda: call.of_kind("request_trailers"))
+    replaced = [reply.request_body.response.body_mutation.body for reply in call.of_kind("request_body")]
+    assert (call.body("request_body") if mode == DUPLEX else b"".join(replaced)) == b"".join(messages)
+    assert mode == DUPLEX or len(replaced) == len(messages)
+
+
+async def test_a_fault_that_is_found_after_a_pause_is_refused():
+    call = Call(processor()).request_headers(oip.GRPC, STREAM).request_body(strings(1), end=False)
+    call.request_body(strings(30_000, shape=7), end=False)
+    await eventually(lambda: call.finished)
+    assert call.replies[-1].immediate_response.grpc_status.status == 3
+    assert call.body("request_body") == strings(1)
+
+
+class Laborious(epp.Scorer):
+    def score(self, request, endpoints):
+        give_way(10**9)
+        return [1] * len(endpoints)
+
+
+async def test_a_pick_never_pauses():
+    body = b'{"prompt": "%b"}' % (b"a" * 20_000)
+    assert Call(processor(f"{{type: '{__name__}:Laborious'}}")).request(body).destination
