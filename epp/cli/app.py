@@ -133,6 +133,7 @@ class App:
 
         settings = scraper.Settings(
             interval=flags.refresh_metrics_interval,
+            steady="--refresh-metrics-interval" in flags.given,
             staleness=flags.metrics_staleness_threshold,
             cpu_budget=flags.scrape_cpu_budget,
             scheme=flags.model_server_metrics_scheme,

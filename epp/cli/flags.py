@@ -10,6 +10,7 @@ from epp.api.errors import SetupError
 from epp.api.limits import Limits
 from epp.api.units import parse_duration, parse_quantity
 
+TRANSPORTS = ("grpcio", "direct")
 _TRUE, _FALSE = ("1", "t", "true"), ("0", "f", "false")
 
 
@@ -105,7 +106,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--grpc-port", port, 9002, "ext-proc")
     add("--grpc-health-port", port, 9003, "gRPC health, in plain text")
     add("--metrics-port", port, 9090, "/metrics, and what epp status and epp explain read")
-    add("--transport", str, "grpcio", "the gRPC server", choices=("grpcio", "direct"))
+    add("--transport", str, TRANSPORTS[0], "the gRPC server", choices=TRANSPORTS)
     add("--health-checking", boolean, False, "also serve gRPC health on the ext-proc port")
     add("--drain-timeout", duration, "30s", "how long open requests may take after SIGTERM")
     add("--ha-enable-leader-election", boolean, False, "active-passive: only the leader is ready")
@@ -124,7 +125,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--metrics-client-ca-file", path, None, "require client certificates from this CA on the metrics port")
 
     add = group("scraping")
-    add("--refresh-metrics-interval", duration, "50ms", "the shortest time between scrapes of one endpoint")
+    add("--refresh-metrics-interval", duration, "50ms", "between scrapes; unless given, a quiet endpoint gets longer")
     add("--metrics-staleness-threshold", time_limit, "2s", "older metrics give way to the picker's own counts")
     add("--scrape-cpu-budget", share, 0.1, "the share of a core that scraping may use")
     add("--model-server-metrics-scheme", str, None, "overrides the metrics source", choices=("http", "https"))
@@ -141,7 +142,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--max-streams", count, limits.streams, "concurrent requests")
     add(
         "--max-metrics-page-size",
-        size,
+        size_limit,
         f"{limits.metrics_page_bytes >> 20}Mi",
         "a model server's metrics page or model list",
     )
@@ -211,6 +212,7 @@ def parse(arguments: Sequence[str], epilog: str = "") -> argparse.Namespace:
             parser.error(f"{name} is gone; name the metric in the engineConfigs of core-metrics-extractor")
     if flags.config_file and flags.config_text:
         parser.error("give --config-file or --config-text, not both")
+    flags.given = {word.partition("=")[0] for word in arguments}
     flags.notices = [f"{name} has no effect here" for name in WITHOUT_EFFECT if _value(flags, name) is not None]
     flags.notices += [f"{word!r} is ignored; a boolean flag takes its value after =" for word in strays]
     return flags

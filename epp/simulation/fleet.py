@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from ipaddress import IPv4Address
 
 from epp.api.endpoint import Endpoint, ServerMetrics
+from epp.datalayer.scraping.cadence import Cadence
 from epp.simulation.engine import Engine, EngineSpec
 from epp.simulation.workloads import BLOCK_TOKENS
 from epp.state.pool import Pool
@@ -12,28 +13,35 @@ _REPORTED_BLOCK_TOKENS = 16
 
 
 class Fleet:
-    def __init__(self, specs: Sequence[EngineSpec], pool: Pool) -> None:
+    def __init__(self, specs: Sequence[EngineSpec], pool: Pool, lull: float, tick: float) -> None:
         self._pool = pool
         self.engines = {_endpoint(n): Engine(spec, block_tokens=BLOCK_TOKENS) for n, spec in enumerate(specs)}
+        self._cadences = {endpoint: Cadence(endpoint, n, lull, tick) for n, endpoint in enumerate(self.engines)}
         pool.replace(self.engines)
 
     def scrape(self, now: float) -> None:
-        for endpoint, engine in self.engines.items():
-            counters = engine.counters()
-            metrics = ServerMetrics(
-                waiting=engine.waiting,
-                running=engine.running,
-                kv_cache_usage=engine.kv_cache_usage,
-                block_size=_REPORTED_BLOCK_TOKENS,
-                block_count=engine.spec.kv_tokens // _REPORTED_BLOCK_TOKENS,
-                extra={
-                    "steps_total": counters.steps,
-                    "prompt_tokens_total": counters.prompt_tokens,
-                    "prefix_hit_tokens_total": counters.prefix_hit_tokens,
-                    "generation_tokens_total": counters.generation_tokens,
-                },
-            )
-            self._pool.record_metrics(endpoint, metrics, now)
+        """Reads the pods that the picker's scraper would."""
+        for endpoint, cadence in self._cadences.items():
+            if not cadence.rests(now):
+                self._pool.record_metrics(endpoint, _page(self.engines[endpoint]), now)
+                cadence.saw_page(now)
+
+
+def _page(engine: Engine) -> ServerMetrics:
+    counters = engine.counters()
+    return ServerMetrics(
+        waiting=engine.waiting,
+        running=engine.running,
+        kv_cache_usage=engine.kv_cache_usage,
+        block_size=_REPORTED_BLOCK_TOKENS,
+        block_count=engine.spec.kv_tokens // _REPORTED_BLOCK_TOKENS,
+        extra={
+            "steps_total": counters.steps,
+            "prompt_tokens_total": counters.prompt_tokens,
+            "prefix_hit_tokens_total": counters.prefix_hit_tokens,
+            "generation_tokens_total": counters.generation_tokens,
+        },
+    )
 
 
 def _endpoint(number: int) -> Endpoint:

@@ -12,6 +12,8 @@ from epp.api.errors import Reject
 from epp.api.request import BYTES_PER_TOKEN
 from epp.config.build import build_director
 from epp.config.schema import PickerConfig
+from epp.datalayer.scraping.cadence import CALM_PAGES, INTERVAL_SECONDS, STALE_SECONDS, lull_seconds
+from epp.datalayer.sources.metrics import MetricsSource
 from epp.requestcontrol.exchange import Exchange
 from epp.simulation.engine import EngineSpec, Job
 from epp.simulation.fleet import Fleet
@@ -30,7 +32,8 @@ class Scenario:
     pods: Sequence[EngineSpec]
     seed: int = 0
     response_bodies: bool = True
-    scrape_interval: float = 0.05
+    scrape_interval: float | None = None
+    """A steady interval, as --refresh-metrics-interval gives. None leaves the pace to the config and the picker."""
 
 
 def replay(scenario: Scenario, config: PickerConfig, on_progress: Callable[[int], None] = lambda _: None) -> Outcome:
@@ -50,7 +53,15 @@ class _Replay:
         self._loop = asyncio.get_running_loop()
         pool = Pool("simulated")
         self._director = build_director(config, pool, Context(pool, self._loop.time, Random(scenario.seed)))
-        self._fleet = Fleet(scenario.pods, pool)
+        plugins = self._director.plugins.all
+        configured = next((plugin.params.interval for plugin in plugins if isinstance(plugin, MetricsSource)), 0)
+        steady = configured or scenario.scrape_interval
+        self._interval = steady or INTERVAL_SECONDS
+        lull = 0.0 if steady else lull_seconds(STALE_SECONDS, plugins)
+        self._lead = lull and lull + CALM_PAGES * self._interval
+        """How long before a request the scrapes of an idle fleet start to bear on it."""
+        self._longest_unscraped = 0 if lull else _LONGEST_UNSCRAPED  # Each page bears on when the next is read.
+        self._fleet = Fleet(scenario.pods, pool, lull, self._interval)
         self._pod_numbers = {endpoint: number for number, endpoint in enumerate(self._fleet.engines)}
         self._outcome = Outcome(pods=len(scenario.pods))
         self._finished: asyncio.Future[None] = self._loop.create_future()
@@ -82,11 +93,11 @@ class _Replay:
 
     def _plan_scrape(self) -> None:
         """Scrapes fall on a fixed grid. Those that a later one would replace before any decision are left out."""
-        scenario, interval, tick = self._scenario, self._scenario.scrape_interval, self._tick + 1
+        scenario, interval, tick = self._scenario, self._interval, self._tick + 1
         if not self._queued:
-            due = self._loop.time() + _LONGEST_UNSCRAPED
+            due = self._loop.time() + self._longest_unscraped
             if self._arrived < len(scenario.arrivals):
-                upcoming = scenario.arrivals[self._arrived].at
+                upcoming = scenario.arrivals[self._arrived].at - self._lead
                 due = min(due, upcoming) if self._ended < self._arrived else upcoming
             tick = max(tick, math.floor(due / interval))
         tick = max(tick, math.floor(self._loop.time() / interval))

@@ -13,7 +13,7 @@ async def scraping(endpoints, *plugins, proxy=None, inject_defaults=True, contex
     listed = ", ".join(("{type: queue-scorer}", *plugins))
     config = f"{{plugins: [{listed}], dataLayer: {{injectDefaults: {str(inject_defaults).lower()}}}}}"
     director = make_director(config, endpoints, **(context or {}))
-    settings = Settings(**{"interval": 0.01, "staleness": 60, "cpu_budget": 10} | settings)
+    settings = Settings(**{"interval": 0.01, "steady": True, "staleness": 60, "cpu_budget": 10} | settings)
     scraper = Scraper(
         director.pool, director.context, director.plugins.all, settings, inject_defaults=inject_defaults, proxy=proxy
     )

@@ -53,11 +53,16 @@ def test_the_same_seed_gives_the_same_result_and_another_does_not():
 @pytest.mark.parametrize("bodies", [True, False])
 def test_plugins_see_what_a_real_picker_would(bodies):
     outcome = replay(scenario(count=20, response_bodies=bodies), with_plugin(Watcher))
-    assert 0.02 < max(observed("scrape age")) <= 0.05
+    assert 0.05 < max(observed("scrape age")) <= 0.5
     for response, served in zip(observed("response"), outcome.served, strict=True):
         assert (response.headers_at, response.ended_at) == (served.arrived_at, served.ended_at)
         assert response.first_chunk_at == (served.first_token_at if bodies else None)
         assert (response.usage and response.usage.prompt_tokens) == (2000 if bodies else None)
+
+
+def test_a_chosen_scrape_interval_holds_for_quiet_pods_too():
+    replay(scenario(count=20, scrape_interval=0.05), with_plugin(Watcher))
+    assert 0.02 < max(observed("scrape age")) <= 0.05
 
 
 def test_leaving_out_the_scrapes_that_no_decision_sees_changes_nothing(monkeypatch):

@@ -4,14 +4,16 @@ import asyncio
 import ssl
 import time
 from collections.abc import Awaitable, Callable
+from functools import lru_cache, partial
 from pathlib import Path
 
 import aiohttp
 import msgspec
+from yarl import URL
 
 from epp.api.endpoint import Endpoint, join_address
 from epp.api.errors import SetupError
-from epp.datalayer.scraping.errors import Absent, ScrapeError, Unreachable
+from epp.datalayer.scraping.errors import Absent, ScrapeError, Unavailable, Unreachable
 from epp.datalayer.sources.http import HttpParams
 
 Proxy = Callable[[Endpoint, str, str, int, str, bytes | None, int], Awaitable[tuple[int, bytes]]]
@@ -20,6 +22,9 @@ Proxy = Callable[[Endpoint, str, str, int, str, bytes | None, int], Awaitable[tu
 CONNECT_SECONDS = 1.0
 READ_SECONDS = 5.0
 TOKEN_SECONDS = 5.0
+
+# llama.cpp answers 501 when it was started without --metrics.
+_FAILURES = {404: Absent, 405: Absent, 501: Absent, 502: Unavailable, 503: Unavailable, 504: Unavailable}
 
 
 def open_session() -> aiohttp.ClientSession:
@@ -55,6 +60,10 @@ def _tls_context(params: HttpParams) -> ssl.SSLContext:
     return context
 
 
+def _url(scheme: str, host: str, port: int, path: str) -> URL:
+    return URL(f"{scheme}://{join_address(host, port)}{path}")
+
+
 class Link:
     """The way to one endpoint's pod."""
 
@@ -66,6 +75,7 @@ class Link:
         self._session, self._access, self._max_bytes, self._proxy = session, access, max_bytes, proxy
         self._authorization: dict[str, str] = {}
         self._token_expires_at = 0.0
+        self._url = lru_cache(maxsize=4)(partial(_url, access.scheme, endpoint.host))
 
     async def fetch(self, port: int, path: str, body: bytes | None = None) -> bytes:
         """A GET, or with `body` a POST of JSON. Raises `ScrapeError` for anything but a 200."""
@@ -76,36 +86,36 @@ class Link:
         except TimeoutError:
             raise Unreachable(f"port {port} did not answer in {READ_SECONDS:g}s") from None
         if status != 200:
-            raise (Absent if status in (404, 405) else ScrapeError)(f"port {port} answered {status}")
+            raise _FAILURES.get(status, ScrapeError)(f"port {port} answered {status}")
         if len(page) > self._max_bytes:
             raise ScrapeError(f"port {port} sent more than --max-metrics-page-size")
         return page
 
     async def _either_way(self, method: str, port: int, path: str, body: bytes | None) -> tuple[int, bytes]:
-        if not self.proxied:
+        proxy = self._proxy
+        if proxy is None or not self.proxied:
             try:
                 answer = await self._direct(method, port, path, body)
             except Unreachable:
-                if self._proxy is None:
+                if proxy is None:
                     raise
             else:
-                self._proxy = None  # The pod's network is ours, so a later failure is the pod's own.
+                self._proxy, self.proxied = None, False  # The pod's network is ours, so a later failure is its own.
                 return answer
-        proxy, self.proxied = self._proxy, False
-        assert proxy is not None
+        status = 0
         try:
             status, page = await proxy(self.endpoint, method, self._access.scheme, port, path, body, self._max_bytes)
         except Exception as error:
             raise Unreachable(f"no way to port {port}, even through the API server ({type(error).__name__})") from None
-        self.proxied = status == 200
+        finally:
+            self.proxied = status == 200 and self._proxy is not None  # The other job may have got through meanwhile.
         return status, page
 
     async def _direct(self, method: str, port: int, path: str, body: bytes | None) -> tuple[int, bytes]:
-        url = f"{self._access.scheme}://{join_address(self.endpoint.host, port)}{path}"
         headers = self._token() if body is None else {**self._token(), "content-type": "application/json"}
         try:
             async with self._session.request(
-                method, url, data=body, headers=headers, ssl=self._access.tls, allow_redirects=False
+                method, self._url(port, path), data=body, headers=headers, ssl=self._access.tls, allow_redirects=False
             ) as response:
                 chunks, size = [], 0
                 while size <= self._max_bytes and (chunk := await response.content.readany()):

@@ -9,6 +9,10 @@ class Unreachable(ScrapeError):
     """No connection, or no answer in time."""
 
 
+class Unavailable(ScrapeError):
+    """The server answers that it cannot just now, as one does while it loads its model."""
+
+
 class Absent(ScrapeError):
     """The server answers, and has no such page."""
 

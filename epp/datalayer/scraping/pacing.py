@@ -1,5 +1,6 @@
 """Holds scraping to a share of a core. Each endpoint has an equal part, so a costly one slows only itself."""
 
+import math
 import types
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
@@ -14,9 +15,16 @@ OVERHEAD = 1.35
 TICK_SECONDS = 0.05
 
 
-def on_a_tick(seconds: float, now: float) -> float:
-    """Rounds a long rest so that a few scrapes wake together: the first warms the CPU's caches for the others."""
-    return seconds if seconds < 8 * TICK_SECONDS else seconds + -(now + seconds) % TICK_SECONDS
+def tick_for(interval: float) -> float:
+    """The grid on which scrapes start: the coarsest, up to `TICK_SECONDS`, that fits `interval` exactly."""
+    return interval / max(1, math.ceil(interval / TICK_SECONDS - 1e-9))
+
+
+def on_a_tick(seconds: float, now: float, tick: float) -> float:
+    """Rounds a rest so that scrapes wake together. One that wakes alone, to cold CPU caches, costs twice as much."""
+    if not tick or seconds < tick:
+        return seconds
+    return round((now + seconds) / tick) * tick - now
 
 
 class Meter:

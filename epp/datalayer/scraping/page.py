@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice
+from itertools import groupby, islice
 from typing import Literal, NamedTuple, Self
 
 from epp.datalayer.scraping.errors import Unreadable
@@ -81,21 +81,38 @@ class Finder:
     """Finds every sample of some series, in one pass over the page."""
 
     def __init__(self, wanted: Iterable[Series]) -> None:
-        names = b"|".join(re.escape(name) for series in wanted for name in (series.name, series.older_name) if name)
-        self._lines = re.compile(rb"\n(%b)([{ \t][^\n]{0,%d}+)(?=\n)" % (names or b"(?!)", MAX_LINE_BYTES))
+        names = sorted({name for series in wanted for name in (series.name, series.older_name) if name})
+        any_name = _any_of(names) if names else b"(?!)"
+        self._lines = re.compile(rb"\n(%b)([{ \t][^\n]{0,%d}+)(?=\n)" % (any_name, MAX_LINE_BYTES))
 
     def find(self, page: bytes) -> Samples:
-        """Passes over a line that is malformed, or whose value is NaN or infinite."""
         lines = list(islice(self._lines.finditer(b"\n%b\n" % page), MAX_SAMPLES + 1))
         if len(lines) > MAX_SAMPLES:
             raise Unreadable(f"the page has more than {MAX_SAMPLES} samples of the wanted series")
         samples: Samples = {}
         for line in lines:
-            if parts := _SAMPLE.match(line[2]):
-                try:
-                    sample = Sample(parts[1] or b"", float(parts[2]), float(parts[3] or 0))
-                except ValueError:
-                    continue
-                if -MAX_VALUE < sample.value < MAX_VALUE:
-                    samples.setdefault(line[1], []).append(sample)
+            if sample := _sample(line[2]):
+                samples.setdefault(line[1], []).append(sample)
         return samples
+
+
+def _any_of(names: Sequence[bytes]) -> bytes:
+    """A pattern for sorted names that spells each shared beginning once, so that most lines fail at their first try."""
+    if len(names) == 1:
+        return re.escape(names[0])
+    branches = [
+        re.escape(first) + _any_of([name[1:] for name in alike]) for first, alike in groupby(names, lambda n: n[:1])
+    ]
+    return branches[0] if len(branches) == 1 else b"(?:%b)" % b"|".join(branches)
+
+
+@lru_cache(maxsize=512)  # The longest line, the cache's config, never changes; nor does any line of an idle server.
+def _sample(text: bytes) -> Sample | None:
+    """From what follows the name. None if it is malformed, or its value is NaN or infinite."""
+    if not (parts := _SAMPLE.match(text)):
+        return None
+    try:
+        sample = Sample(parts[1] or b"", float(parts[2]), float(parts[3] or 0))
+    except ValueError:
+        return None
+    return sample if -MAX_VALUE < sample.value < MAX_VALUE else None

@@ -1,6 +1,7 @@
 """Keeps every endpoint's metrics and model list fresh. Each endpoint has its own tasks, so none waits for another."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,9 +14,10 @@ from epp.api.errors import SetupError
 from epp.api.metrics import LabelValues
 from epp.api.plugin import Plugin
 from epp.datalayer.scraping import catalog
+from epp.datalayer.scraping.cadence import INTERVAL_SECONDS, STALE_SECONDS, Cadence, Lulls, lull_seconds
 from epp.datalayer.scraping.client import Access, Link, Proxy, open_session
-from epp.datalayer.scraping.errors import Absent, ScrapeError, Unreachable, Unreadable
-from epp.datalayer.scraping.pacing import Allowance, Meter, on_a_tick
+from epp.datalayer.scraping.errors import Absent, ScrapeError, Unavailable, Unreachable, Unreadable
+from epp.datalayer.scraping.pacing import Allowance, Meter, on_a_tick, tick_for
 from epp.datalayer.scraping.server import ModelServer
 from epp.datalayer.sources.metrics import MetricsExtractor, MetricsSource
 from epp.datalayer.sources.models import ModelsExtractor, ModelsSource
@@ -40,8 +42,10 @@ PROXY_ENDPOINTS_PER_SECOND = 20
 class Settings:
     """The scraping flags. The last four override the metrics source's parameters, where they are set."""
 
-    interval: float = 0.05
-    staleness: float = 2.0
+    interval: float = INTERVAL_SECONDS
+    steady: bool = False
+    """Whether the user chose the interval, so that it holds for quiet endpoints too."""
+    staleness: float = STALE_SECONDS
     cpu_budget: float = 0.1
     scheme: str | None = None
     path: str | None = None
@@ -83,6 +87,9 @@ class Scraper:
         source = declared(ModelsSource)
         self.listing = (source.params, Access(source.params)) if source else None
         self.random = Random()  # Not the context's: when scrapes happen must not change what a seed picks.
+        self.tick = tick_for(self.params.interval or settings.interval)
+        self.lull = 0.0 if settings.steady or self.params.interval else lull_seconds(settings.staleness, plugins)
+        self.lulls = Lulls(self.tick, context.now)
         self._warned_of_pace = False
 
         metrics = context.metrics
@@ -99,12 +106,12 @@ class Scraper:
 
     async def run(self) -> None:
         tasks: dict[Endpoint, asyncio.Task[None]] = {}
-        limit = self.context.limits.metrics_page_bytes
+        limit, numbers = self.context.limits.metrics_page_bytes, itertools.count()
 
         def start(endpoint: Endpoint) -> None:
             link = Link(endpoint, session, self.access, limit, self.proxy)
             listing = Link(endpoint, session, self.listing[1], limit, self.proxy) if self.listing else None
-            tasks[endpoint] = group.create_task(_Follower(self, link, listing).run())
+            tasks[endpoint] = group.create_task(_Follower(self, next(numbers), link, listing).run())
 
         def stop(endpoint: Endpoint) -> None:
             tasks.pop(endpoint).cancel()
@@ -143,10 +150,11 @@ class Scraper:
 class _Follower:
     """One endpoint's two jobs. Each returns the seconds that it would like to rest."""
 
-    def __init__(self, scraper: Scraper, link: Link, listing: Link | None) -> None:
+    def __init__(self, scraper: Scraper, number: int, link: Link, listing: Link | None) -> None:
         self._scraper, self._endpoint, self._listing = scraper, link.endpoint, listing
         self._server = ModelServer(link, scraper.params, scraper.extractor, scraper.context.now)
         self._allowance = Allowance(scraper.share, scraper.context.now)
+        self._cadence = Cadence(link.endpoint, number, scraper.lull, scraper.tick)
         self._expiry: asyncio.TimerHandle | None = None
         self._model_failures = 0
         self._page_tried = asyncio.Event()
@@ -184,7 +192,7 @@ class _Follower:
                     cause = {"error": str(error)} if isinstance(error, ScrapeError) else describe_error(error)
                     level = logging.WARNING if has_worked else logging.INFO
                     log.log(level, "cannot read from a model server; routing goes on without", extra=about | cause)
-                hopeful = has_worked or isinstance(error, Unreachable) or engine != self._endpoint.engine
+                hopeful = has_worked or isinstance(error, Unreachable | Unavailable) or engine != self._endpoint.engine
                 rest = retry = min(2 * retry or FIRST_RETRY_SECONDS, RETRY_SECONDS if hopeful else PROBE_SECONDS)
             else:
                 if retry and has_worked:
@@ -194,9 +202,16 @@ class _Follower:
             rest = max(rest, self._allowance.spend(meter.cost))
             if self._server.link.proxied or (self._listing and self._listing.proxied):
                 rest = max(rest, PROXY_SECONDS, len(scraper.pool.endpoints) / PROXY_ENDPOINTS_PER_SECOND)
-            if source is MetricsSource and not retry and self._endpoint.metrics is not None:
-                scraper.note_pace(rest)
-            await asyncio.sleep(on_a_tick(rest * scraper.random.uniform(1, 1.05), scraper.context.now()))
+            await self._rest(rest, after_a_page=source is MetricsSource and not retry)
+
+    async def _rest(self, seconds: float, *, after_a_page: bool) -> None:
+        scraper, now = self._scraper, self._scraper.context.now()
+        if after_a_page and self._endpoint.metrics is not None:
+            scraper.note_pace(seconds)
+        if after_a_page and self._cadence.rests(now + seconds):
+            await scraper.lulls.wait(self._cadence, now + seconds)
+        else:
+            await asyncio.sleep(on_a_tick(seconds * scraper.random.uniform(1, 1.05), now, scraper.tick))
 
     def _count(self, error: Exception, source: type[Plugin], extractor: type[Plugin]) -> None:
         if isinstance(error, Unreadable):
@@ -211,6 +226,7 @@ class _Follower:
             self._page_tried.set()
         if metrics is not None:
             self._record(metrics)
+            self._cadence.saw_page(self._scraper.context.now())
         return self._metrics_interval()
 
     def _metrics_interval(self) -> float:

@@ -21,7 +21,7 @@ class MetricsParams(HttpParams):
     """0 tries the endpoint's own port, then the engine's usual one. A pod's `inference-epp/metrics-port` label wins."""
     path: UrlPath = METRICS_PATH
     interval: Duration = 0.0
-    """The shortest time between scrapes of one endpoint; 0 leaves it to --refresh-metrics-interval."""
+    """The time between scrapes of one endpoint, even a quiet one; 0 leaves it to --refresh-metrics-interval."""
     model_list_interval: Duration = 2.0
     """How often to read the models of Triton, MLServer and TorchServe (whose queue comes with them); 0 is never."""
 

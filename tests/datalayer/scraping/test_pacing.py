@@ -6,8 +6,13 @@ from epp.datalayer.scraping import pacing
 
 
 def test_long_rests_end_on_a_tick_and_short_ones_are_exact():
-    assert [now + pacing.on_a_tick(1.0, now) for now in (0.01, 0.04, 0.06)] == pytest.approx([1.05, 1.05, 1.1])
-    assert pacing.on_a_tick(0.06, 0.01) == 0.06
+    assert [now + pacing.on_a_tick(1.0, now, 0.05) for now in (0.01, 0.04, 0.06)] == pytest.approx([1, 1.05, 1.05])
+    assert pacing.on_a_tick(0.03, 0.01, 0.05) == 0.03
+
+
+@pytest.mark.parametrize(("interval", "tick"), [(0, 0), (0.01, 0.01), (0.05, 0.05), (0.06, 0.03), (1, 0.05)])
+def test_the_tick_fits_the_interval(interval, tick):
+    assert pacing.tick_for(interval) == pytest.approx(tick)
 
 
 async def test_a_meter_counts_its_own_steps_and_not_the_rare_dear_one(monkeypatch):

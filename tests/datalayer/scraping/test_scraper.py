@@ -423,3 +423,17 @@ async def test_openai_lists_are_read_only_when_the_config_asks(site):
     assert server.hits["/v1/models"] == 0
     async with scraping([endpoint := server.endpoint()], "{type: models-data-source}", "{type: models-data-extractor}"):
         assert set(await eventually(lambda: endpoint.models)) == {"base", "lora"}
+
+
+async def test_a_quiet_pod_is_read_less_often_than_one_with_a_queue_unless_the_interval_was_chosen(site):
+    quiet, queued = await site({"/metrics": vllm(0)}), await site({"/metrics": vllm(5)})
+    async with scraping([quiet.endpoint(), queued.endpoint()], steady=False):
+        await queued.is_read("/metrics", 60)
+        assert quiet.hits["/metrics"] < queued.hits["/metrics"] / 2
+        quiet.pages["/metrics"] = vllm(1)
+        await quiet.is_read("/metrics", 30)
+    quiet.pages["/metrics"] = vllm(0)
+    quiet.hits.clear(), queued.hits.clear()
+    async with scraping([quiet.endpoint(), queued.endpoint()], steady=True):
+        await queued.is_read("/metrics", 60)
+        assert quiet.hits["/metrics"] > queued.hits["/metrics"] / 2
