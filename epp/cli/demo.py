@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from epp.cli.flags import port
+from epp.cli.flags import TRANSPORTS, port
 from epp.simulation.demo import envoy
 from epp.simulation.demo.children import child, free_ports
 from epp.simulation.demo.server import SimulatedServer
@@ -22,6 +22,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--once", action="store_true", help="exit after the sample requests")
     parser.add_argument("--endpoints", metavar="HOST:PORT,...", help="your own servers, in place of simulated ones")
     parser.add_argument("--config-file", metavar="PATH", help="the picker's config")
+    parser.add_argument("--transport", choices=TRANSPORTS, default=TRANSPORTS[0], help="the picker's ext-proc server")
     parser.add_argument("--port", type=port, default=8080, help="Envoy's port, if it is free (default: 8080)")
     return parser
 
@@ -48,6 +49,7 @@ async def _run(options: argparse.Namespace, folder: Path) -> None:
             *(sys.executable, "-m", "epp", f"--endpoints={endpoints}", f"--config-file={options.config_file or ''}"),
             *("--bind-address=127.0.0.1", f"--grpc-port={picker_port}", f"--grpc-health-port={health_port}"),
             *(f"--metrics-port={metrics_port}", "--drain-timeout=0", "--log-format=console"),
+            f"--transport={options.transport}",
         ]
         picker = await running.enter_async_context(child("the picker", picker_command, folder / "epp.log"))
         gateway = await running.enter_async_context(child("Envoy", envoy_command, folder / "envoy.log"))

@@ -22,8 +22,9 @@ def run(*command, **more):
     return done.stdout
 
 
-def test_the_demo_serves_the_official_client_and_leaves_nothing_behind(tmp_path):
-    with Process([*EPP, "demo", "--port", free_port()], tmp_path / "demo.log", cwd=ROOT) as demo:
+def test_the_demo_serves_the_official_client_and_leaves_nothing_behind(tmp_path, transport):
+    command = [*EPP, "demo", "--port", free_port(), "--transport", transport]
+    with Process(command, tmp_path / "demo.log", cwd=ROOT) as demo:
         demo.wait_until(lambda: "Ctrl-C" in demo.log)
         assert "SIMULATED" in demo.log
         rows = re.findall(r"^  (\w+) +\d +(127\S+)", demo.log, re.MULTILINE)

@@ -6,18 +6,11 @@ import random
 import pytest
 from aiohttp import web
 
-from tests.harness.picker import TRANSPORTS
 from tests.harness.processes import eventually
 from tests.harness.valkey import Valkey
 
 CONVERSATIONS, TURNS, AT_ONCE = 96, 5, 2
 SPREAD = {"lb_policy": "RANDOM"}
-
-
-@pytest.fixture(scope="module")
-def transport():
-    """Sharing does not touch the transport, so one is enough."""
-    return TRANSPORTS[-1]
 
 
 @pytest.fixture
