@@ -1,4 +1,4 @@
-ARG BASE=docker.io/library/python:3.11.14-slim-trixie
+ARG BASE=docker.io/library/python:3.14.8-slim-trixie
 
 FROM ${BASE} AS build
 WORKDIR /src
@@ -11,7 +11,7 @@ RUN /opt/uv/bin/uv pip install --python /opt/epp/bin/python --link-mode copy --c
 
 FROM ${BASE}
 # The base image has no bytecode for the standard library, and a read-only container would compile it at every start.
-RUN python -m compileall -q -x "/(test|tests|lib2to3|site-packages)/" "$(python -c 'import os; print(os.path.dirname(os.__file__))')" \
+RUN python -m compileall -q -x "/(test|tests|site-packages)/" "$(python -c 'import os; print(os.path.dirname(os.__file__))')" \
     && useradd --uid 65532 --no-create-home --shell /usr/sbin/nologin epp
 # Owned by the user, so that a derived image can run `pip install` with no change of user.
 COPY --from=build --chown=65532:65532 /opt/epp /opt/epp

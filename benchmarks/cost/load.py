@@ -53,6 +53,12 @@ class Traffic:
     seconds: dict[Prompts, list[float]] = field(default_factory=lambda: defaultdict(list))
     """From the first byte sent to the last received."""
 
+    def __add__(self, other: "Traffic") -> "Traffic":
+        both = Traffic()
+        for prompts, seconds in (*self.seconds.items(), *other.seconds.items()):
+            both.seconds[prompts] += seconds
+        return both
+
     @property
     def requests(self) -> int:
         return sum(map(len, self.seconds.values()))

@@ -1,11 +1,14 @@
 """The measurements. Each prints its figures, and returns those that have a target."""
 
 import asyncio
+import contextlib
 import math
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from benchmarks.cost.load import Prompts
+from benchmarks.cost.load import Prompts, Traffic
 from benchmarks.cost.pods import CACHE_TOKENS
 from benchmarks.cost.report import Result, Table
 from benchmarks.cost.subjects import CACHE_AWARE, ECHO, ENVOY_ALONE, NO_PROXY, ROUND_ROBIN, Pods, Subject, Usage, start
@@ -14,6 +17,7 @@ from tests.harness import envoy
 
 PODS = 16
 AT_ONCE = 32
+ROUNDS = 4
 USUAL = Prompts(4_000)
 
 
@@ -49,29 +53,37 @@ class CostTable(Table):
         super().__init__("a second", "CPU us each", "less idle", "idle cores", "Envoy's us", "peak MiB")
         self._seconds = settings.seconds
 
-    async def measure(self, label: str, subject: Subject, prompts: Prompts, at_once: int = AT_ONCE) -> Cost:
-        await subject.client.keep_busy(prompts, at_once, self._seconds / 4)
-        usage = await subject.measure(subject.client.keep_busy(prompts, at_once, self._seconds))
-        cost = Cost(usage, await subject.idle_cores(self._seconds / 2), subject.peak_mib)
-        self.add(
-            label,
-            usage.rate,
-            cost.micros,
-            cost.micros_less_idle,
-            cost.idle_cores,
-            usage.envoy_micros_each,
-            cost.peak_mib,
-        )
-        return cost
+    async def measure(self, subjects: Mapping[str, Subject], prompts: Prompts, at_once: int) -> dict[str, Cost]:
+        def busy(subject: Subject, seconds: float) -> Awaitable[Traffic]:
+            return subject.client.keep_busy(prompts, at_once, seconds)
+
+        for subject in subjects.values():
+            await busy(subject, self._seconds / 4)
+        usages, costs = await _in_turns(subjects, partial(busy, seconds=self._seconds / 2)), {}
+        for label, subject in subjects.items():
+            cost = costs[label] = Cost(usages[label], await subject.idle_cores(self._seconds / 2), subject.peak_mib)
+            figures = cost.micros, cost.micros_less_idle, cost.idle_cores, cost.usage.envoy_micros_each, cost.peak_mib
+            self.add(label, cost.usage.rate, *figures)
+        return costs
+
+    async def measure_one(self, label: str, subject: Subject, prompts: Prompts, at_once: int = AT_ONCE) -> Cost:
+        return (await self.measure({label: subject}, prompts, at_once))[label]
+
+
+async def _in_turns(subjects: Mapping[str, Subject], load: Callable[[Subject], Awaitable[Traffic]]) -> dict[str, Usage]:
+    """A shared machine's speed drifts from one second to the next, so those that are compared take several turns."""
+    usages: dict[str, Usage] = {}
+    for _ in range(ROUNDS):
+        for label, subject in subjects.items():
+            usage = await subject.measure(load(subject))
+            usages[label] = usages[label] + usage if label in usages else usage
+    return usages
 
 
 async def _compare(settings: Settings, others: list[str], prompts: Prompts, at_once: int) -> dict[str, Cost]:
-    table, costs = CostTable(settings), {}
-    with Pods(settings.folder, PODS) as pods:
-        for name in (*settings.transports, *others):
-            with start(name, pods) as subject:
-                costs[name] = await table.measure(name, subject, prompts, at_once)
-    return costs
+    with Pods(settings.folder, PODS) as pods, contextlib.ExitStack() as running:
+        subjects = {name: running.enter_context(start(name, pods)) for name in (*settings.transports, *others)}
+        return await CostTable(settings).measure(subjects, prompts, at_once)
 
 
 async def request(settings: Settings) -> list[Result]:
@@ -94,15 +106,21 @@ async def stream(settings: Settings) -> list[Result]:
 
 async def latency(settings: Settings) -> list[Result]:
     """latency at 150 requests a second; added is over Envoy alone behind Envoy, and otherwise over no proxy"""
-    table, millis = Table("p50 ms", "p99 ms", "added p50", "added p99"), {}
-    with Pods(settings.folder, PODS) as pods:
-        for name in (NO_PROXY, ENVOY_ALONE, *settings.transports, ECHO, ROUND_ROBIN, CACHE_AWARE):
-            with start(name, pods) as subject:
-                await subject.client.keep_busy(USUAL, 8, settings.seconds / 8)
-                traffic = await subject.client.at_rate(lambda _: USUAL, 150, settings.seconds * 1.25)
-            millis[name] = [traffic.percentile(USUAL, share) * 1000 for share in (0.5, 0.99)]
-            base = millis[ENVOY_ALONE if subject.envoy else NO_PROXY]
-            table.add(name, *millis[name], *(ours - theirs for ours, theirs in zip(millis[name], base, strict=True)))
+    table, names = (
+        Table("p50 ms", "p99 ms", "added p50", "added p99"),
+        (*settings.transports, ECHO, ROUND_ROBIN, CACHE_AWARE),
+    )
+    with Pods(settings.folder, PODS) as pods, contextlib.ExitStack() as running:
+        subjects = {name: running.enter_context(start(name, pods)) for name in (NO_PROXY, ENVOY_ALONE, *names)}
+        for subject in subjects.values():
+            await subject.client.keep_busy(USUAL, 8, settings.seconds / 8)
+        usages = await _in_turns(subjects, lambda each: each.client.at_rate(lambda _: USUAL, 150, settings.seconds / 2))
+    millis = {
+        name: [each.traffic.percentile(USUAL, share) * 1000 for share in (0.5, 0.99)] for name, each in usages.items()
+    }
+    for name, subject in subjects.items():
+        base = millis[ENVOY_ALONE if subject.envoy else NO_PROXY]
+        table.add(name, *millis[name], *(ours - theirs for ours, theirs in zip(millis[name], base, strict=True)))
     return []
 
 
@@ -146,20 +164,24 @@ async def mixed(settings: Settings) -> list[Result]:
     table, results = Table("1 KB a second", "alone ms", "mixed ms", "Envoy's alone", "Envoy's mixed"), []
     small, big = Prompts(1_000), Prompts(220_000)
 
-    async def p99s(subject: Subject, rate: float) -> tuple[float, float]:
-        alone = await subject.client.at_rate(lambda _: small, rate, settings.seconds)
-        among = await subject.client.at_rate(lambda n: small if n % 21 else big, rate * 21 / 20, settings.seconds)
-        return alone.percentile(small, 0.99) * 1000, among.percentile(small, 0.99) * 1000
+    async def p99s(subjects: list[Subject], rate: float) -> list[float]:
+        """For each subject, alone and then mixed."""
+        loads = (lambda _: small, rate), (lambda n: small if n % 21 else big, rate * 21 / 20)
+        cases = [(subject, *load) for subject in subjects for load in loads]
+        seen = [Traffic() for _ in cases]
+        for _ in range(ROUNDS):
+            for index, (subject, choose, per_second) in enumerate(cases):
+                seen[index] += await subject.client.at_rate(choose, per_second, settings.seconds / 2)
+        return [traffic.percentile(small, 0.99) * 1000 for traffic in seen]
 
     with Pods(settings.folder, PODS) as pods:
         for transport in settings.transports:
-            with start(transport, pods) as subject:
+            with start(transport, pods) as subject, start(ENVOY_ALONE, pods) as plain:
+                await plain.client.keep_busy(small, AT_ONCE, settings.seconds / 8)
                 await subject.client.keep_busy(big, 4, settings.seconds / 8)
-                rate = (await subject.measure(subject.client.keep_busy(small, AT_ONCE, settings.seconds / 2))).rate / 2
-                ours = await p99s(subject, rate)
-            with start(ENVOY_ALONE, pods) as subject:
-                await subject.client.keep_busy(small, AT_ONCE, settings.seconds / 8)
-                base = await p99s(subject, rate)
+                rate = (await subject.measure(subject.client.keep_busy(small, AT_ONCE, settings.seconds))).rate / 2
+                figures = await p99s([subject, plain], rate)
+            ours, base = figures[:2], figures[2:]
             alone, among = ours[0] - base[0], ours[1] - base[1]
             table.add(transport, rate, alone, among, *base)
             ratio = among / alone if min(alone, among) > 0 else math.nan  # Otherwise noise has drowned it.
@@ -174,7 +196,7 @@ async def more_pods(settings: Settings) -> list[Result]:
         with Pods(settings.folder, count) as pods:
             for transport in settings.transports:
                 with start(transport, pods) as subject:
-                    costs[transport, count] = await table.measure(f"{transport}, {count} pods", subject, USUAL)
+                    costs[transport, count] = await table.measure_one(f"{transport}, {count} pods", subject, USUAL)
     for transport in settings.transports:
         results += _growth(f"{transport}: 1,000 pods / 100", costs[transport, 1000], costs[transport, 100])
     return results
@@ -189,7 +211,9 @@ async def longer_prompts(settings: Settings) -> list[Result]:
             costs, blocks = [], []
             for size in (400_000, 4_000_000):
                 with start(transport, pods) as subject:
-                    costs.append(await table.measure(f"{transport}, {size // 1000} KB", subject, Prompts(size, 0), 4))
+                    costs.append(
+                        await table.measure_one(f"{transport}, {size // 1000} KB", subject, Prompts(size, 0), 4)
+                    )
                     blocks.append(subject.process.metric("llm_d_epp_prefix_indexer_size") or math.nan)
             results += _growth(f"{transport}: 4 MB prompts / 400 KB", costs[1], costs[0])
             results.append(Result(f"{transport}: blocks in the prefix index", max(blocks), cap))

@@ -47,6 +47,10 @@ class Usage:
     """The whole process's, user and system, so scraping and garbage collection are in it."""
     envoy_cpu: float | None
 
+    def __add__(self, other: "Usage") -> "Usage":
+        envoy_cpu = None if self.envoy_cpu is None else self.envoy_cpu + (other.envoy_cpu or 0)
+        return Usage(self.traffic + other.traffic, self.seconds + other.seconds, self.cpu + other.cpu, envoy_cpu)
+
     @property
     def cores(self) -> float:
         return self.cpu / self.seconds

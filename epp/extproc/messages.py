@@ -23,20 +23,19 @@ class BodyMode(IntEnum):
     FULL_DUPLEX_STREAMED = 4
 
 
-def _load(name: str) -> Any:
-    return message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"epp.extproc.{name}"))
-
-
 # A private pool, so that a plugin may import any other build of Envoy's protos.
 _pool = descriptor_pool.DescriptorPool()
 _descriptors = descriptor_pb2.FileDescriptorSet.FromString((files(__package__) / "ext_proc.binpb").read_bytes())
 _pool.AddSerializedFile(_descriptors.file[0].SerializeToString())
-ProcessingRequest = _load("ProcessingRequest")
-ProcessingResponse = _load("ProcessingResponse")
+# protobuf holds a class weakly, and would make it again after every garbage collection.
+_classes = message_factory.GetMessageClassesForFiles([_descriptors.file[0].name], _pool)
+ProcessingRequest: Any = _classes["epp.extproc.ProcessingRequest"]
+ProcessingResponse: Any = _classes["epp.extproc.ProcessingResponse"]
 
 
 def read_headers(header_map: Message) -> dict[str, str]:
-    return {h.key.lower(): (h.raw_value or h.value).decode(errors="replace") for h in header_map.headers}
+    # A slice is a list, made in one call; iterating over the field itself ends by raising an IndexError.
+    return {h.key.lower(): (h.raw_value or h.value).decode("utf-8", "replace") for h in header_map.headers[:]}
 
 
 def read_subset_hint(message: Message) -> frozenset[str] | None:

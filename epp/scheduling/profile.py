@@ -37,7 +37,9 @@ class Profile:
         for scorer, weight in self.scorers:
             scores = hooks.optional("Scorer", scorer, _score, scorer, request, endpoints)
             record.scorings.append(Scoring(scorer.name, weight, scores))
-            if scores is not None:
+            if scores is not None and weight == 1 and len(self.scorers) == 1:
+                totals = scores
+            elif scores is not None:
                 totals = [total + weight * score for total, score in zip(totals, scores, strict=True)]
 
         record.scored, record.totals = endpoints, totals
@@ -59,7 +61,7 @@ def _filter(filter_: Filter, request: Request, endpoints: Sequence[Endpoint]) ->
     return among(filter_.filter(request, endpoints), endpoints)
 
 
-def _score(scorer: Scorer, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[float]:
+def _score(scorer: Scorer, request: Request, endpoints: Sequence[Endpoint]) -> list[float]:
     scores = list(map(float, scorer.score(request, endpoints)))
     if len(scores) != len(endpoints):
         raise BadResult(f"it returned {len(scores)} scores for {len(endpoints)} endpoints")

@@ -1,11 +1,10 @@
-"""The Dockerfile's steps, with no Docker: its absolute paths are moved under a scratch folder."""
+"""The Dockerfile's steps, with no Docker: on conda-forge's build of its Python, and under a scratch folder."""
 
 import json
 import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import httpx
@@ -14,7 +13,7 @@ import pytest
 from tests.harness.backend import Backend
 from tests.harness.envoy import AI_GATEWAY, Envoy, bootstrap
 from tests.harness.processes import Process, free_port, listening
-from tests.harness.tools import ROOT
+from tests.harness.tools import ROOT, conda_environment
 from tests.harness.valkey import Valkey
 
 # Settings that say how to reach the package index stay. Nothing else of this environment does.
@@ -26,11 +25,16 @@ def instructions():
     return [line.split(maxsplit=1) for line in text.splitlines() if line and not line.startswith("#")]
 
 
+def base_python():
+    version = re.search(r"python:([\d.]+)", instructions()[0][1])[1]
+    return conda_environment("image-python", [f"python={version}", "pip"]) / "bin" / "python"
+
+
 class Image:
     def __init__(self, root):
         self.root = root
         (root / "bin").mkdir()
-        (root / "bin" / "python").symlink_to(Path(sys.executable).resolve())
+        (root / "bin" / "python").symlink_to(base_python())
         self.env = {name: value for name, value in os.environ.items() if KEPT.fullmatch(name)}
         self.env["PATH"] = f"{root}/bin:{os.defpath}"
         context = {line[1:] for line in (ROOT / ".dockerignore").read_text().split() if line.startswith("!")}

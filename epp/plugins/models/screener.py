@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import epp
 from epp.experimental import Screener
+from epp.plugins.models.holders import holds, possible_holders
 
 _MAX_QUOTED_LENGTH = 200
 
@@ -20,10 +21,7 @@ class ModelScreener(Screener):
 
     def screen(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> Sequence[epp.Endpoint]:
         model, version = request.target_model, request.model_version
-        if not request.model:
-            return endpoints
-        kept = [endpoint for endpoint in endpoints if endpoint.models is None or _holds(endpoint, model, version)]
-        if kept:
+        if kept := possible_holders(request, endpoints):
             return endpoints if len(kept) == len(endpoints) else kept
         # Asking whether a model is ready is no mistake, and each server has its own way to say no.
         if request.protocol != "oip" or request.operation in ("model-ready", "options"):
@@ -33,12 +31,7 @@ class ModelScreener(Screener):
         if version:
             asked = f"version {version[:_MAX_QUOTED_LENGTH]!r} of {asked}"
         for endpoint in self.context.endpoints:  # A holder may be outside the gateway's subset hint.
-            if model in endpoint.loading_models or _holds(endpoint, model, version):
+            if model in endpoint.loading_models or holds(endpoint, model, version):
                 state = "is still loading" if model in endpoint.loading_models else "is on no allowed endpoint"
                 raise epp.Reject(f"{asked} {state}", 503, reason="rejected-no-endpoints", retry_after=1)
         raise epp.Reject(f"{asked} is not loaded on any endpoint", 404)
-
-
-def _holds(endpoint: epp.Endpoint, model: str, version: str) -> bool:
-    info = endpoint.models.get(model) if endpoint.models else None
-    return info is not None and (not version or not info.versions or version in info.versions)

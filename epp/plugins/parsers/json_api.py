@@ -57,7 +57,8 @@ class JsonApiParser(Parser):
         if route.needs_one_of and not any(name in fields for name in route.needs_one_of):
             raise epp.Reject(f"a {route.operation} request must have the field {route.needs_one_of[0]!r}")
         request.model = _text(request, "model")
-        request.cache_salt = _text(request, "cache_salt")
+        if "cache_salt" in fields:
+            request.cache_salt = _text(request, "cache_salt")
         request.stream = _scalar(request, "stream") is True
         for name in route.limit_fields:
             if name in fields and (limit := token_limit(_scalar(request, name))) is not None:
@@ -87,6 +88,8 @@ class JsonApiParser(Parser):
 
 def token_limit(value: object) -> int | None:
     """Servers built on pydantic read `"16"` and `16.0` as 16."""
+    if type(value) is int and 0 <= value < 2**31:
+        return value
     try:
         limit = int(float(value)) if isinstance(value, int | float | str) else -1
     except (ValueError, OverflowError):

@@ -17,7 +17,7 @@ MIN_BLOCK_TOKENS = 64
 _MAX_UNSENT_UPDATES = 10_000
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class PrefixMatch:
     blocks: int
     block_tokens: int
@@ -72,8 +72,9 @@ class ApproxPrefixCacheProducer(Booked, epp.PreRequest, PoolObserver, Shared):
         match, digests = self._matches[request], self._digests.pop(request)
         if not digests or self._misses_condition(request, result):
             return
-        self._hit_ratio.observe(match.ratio(result.endpoint))
-        self._hit_bytes.observe(match.cached_tokens(result.endpoint) * BYTES_PER_TOKEN)
+        endpoint = result.endpoint
+        self._hit_ratio.observe(match.ratio(endpoint))
+        self._hit_bytes.observe(match.cached_tokens(endpoint) * BYTES_PER_TOKEN)
         for profile, picks in result.picks.items():
             if profile in (result.primary, "prefill"):
                 self._insert(digests, picks[0])
@@ -98,7 +99,7 @@ class ApproxPrefixCacheProducer(Booked, epp.PreRequest, PoolObserver, Shared):
 
     def _misses_condition(self, request: epp.Request, result: epp.SchedulingResult) -> bool:
         """`Prefer: if-available` asks to be served only by an endpoint that has some of the prompt cached."""
-        conditional = "if-available" in request.headers.get("prefer", "").lower()
+        conditional = "prefer" in request.headers and "if-available" in request.headers["prefer"].lower()
         return conditional and result.endpoint not in self._matches[request].held
 
     def _insert(self, digests: bytes, endpoint: epp.Endpoint) -> None:

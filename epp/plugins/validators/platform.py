@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 import epp
 from epp.experimental import LabelSelector, Screener, Steerer
-from epp.plugins.parsers.oip.holders import possible_holders
+from epp.plugins.models.holders import possible_holders
 from epp.plugins.validators.features import USES, Feature
 
 _GENERATING = ("completion", "chat", "response", "generate")

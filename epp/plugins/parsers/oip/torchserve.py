@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import epp
 from epp.experimental import Screener
-from epp.plugins.parsers.oip.holders import possible_holders
+from epp.plugins.models.holders import possible_holders
 from epp.plugins.parsers.oip.payload import PAYLOAD
 from epp.plugins.parsers.oip.routes import STANDARD_SERVICE, TORCHSERVE_SERVICE
 
@@ -22,7 +22,7 @@ class TorchServeGrpc(Screener, epp.PreRequest):
     def screen(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> Sequence[epp.Endpoint]:
         if not request.path.startswith(_SERVICES) or (refusal := _refusal(request)) is None:
             return endpoints
-        holders = possible_holders(request, endpoints)
+        holders = possible_holders(request, endpoints)  # This may run before model routing, or after it.
         if not holders:
             return endpoints  # Model routing has the better answer.
         if all(map(_is_torchserve, holders)):

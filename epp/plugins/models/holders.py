@@ -6,12 +6,13 @@ import epp
 
 
 def possible_holders(request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> Sequence[epp.Endpoint]:
-    """For screeners that refuse with a reason of their own, whether they run before model routing or after it."""
+    """Those that have it ready, or whose list is unknown."""
     if not request.model:
         return endpoints
-    return [e for e in endpoints if e.models is None or _holds(e, request.target_model, request.model_version)]
+    model, version = request.target_model, request.model_version
+    return [endpoint for endpoint in endpoints if endpoint.models is None or holds(endpoint, model, version)]
 
 
-def _holds(endpoint: epp.Endpoint, model: str, version: str) -> bool:
-    info = (endpoint.models or {}).get(model)
+def holds(endpoint: epp.Endpoint, model: str, version: str) -> bool:
+    info = endpoint.models.get(model) if endpoint.models else None
     return info is not None and (not version or not info.versions or version in info.versions)
