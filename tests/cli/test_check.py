@@ -1,4 +1,7 @@
+import os
 import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -45,3 +48,10 @@ def test_the_limits_flags_apply_here_and_at_start_up(capsys, monkeypatch, comman
     monkeypatch.setattr("epp.telemetry.logs.configure", lambda *_: None)
     assert main([*command, f"{flag}=10"]) == 1
     assert flag in capsys.readouterr().err
+
+
+def test_a_name_that_the_locale_cannot_write_is_escaped():
+    config = "plugins: [{type: queue-scorer, name: zoë}]".encode()
+    command, env = [sys.executable, "-m", "epp", "check", "-"], os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run(command, input=config, env=env, capture_output=True, timeout=60, check=True)
+    assert rb"zo\xeb x1" in done.stdout
