@@ -15,7 +15,7 @@ STEPS_A_TURN = 4096
 def give_way(steps: int, inflated_bytes: int = 0) -> None:
     """For a parser or a validator to report the work that it has done. Other requests may be served before it returns.
 
-    In any other hook it does nothing.
+    From the pick onwards it does nothing.
     """
     reading = getcurrent()
     if type(reading) is Pausable:

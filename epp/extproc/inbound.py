@@ -27,6 +27,7 @@ class Inbound:
     __slots__ = (
         "_buffered",
         "_checked",
+        "_cut_short",
         "_declared_size",
         "_director",
         "_duplex",
@@ -34,6 +35,7 @@ class Inbound:
         "_exchange",
         "_original",
         "_passed",
+        "_repeats_owed",
         "_replies_owed",
         "_send",
         "_trailers_owed",
@@ -48,8 +50,8 @@ class Inbound:
         self.upload = Upload(budget, exchange.request.is_grpc)
         self.headers_first = False
         """The destination is needed before the body can be seen."""
-        self._duplex = self._buffered = self._end_owed = self._trailers_owed = False
-        self._replies_owed = self._passed = 0
+        self._duplex = self._buffered = self._end_owed = self._trailers_owed = self._cut_short = False
+        self._replies_owed = self._repeats_owed = self._passed = 0
         self._original: bytes | None = None
         self._checked: list[bytes] = []
         length = exchange.request.headers.get("content-length", "")
@@ -74,7 +76,7 @@ class Inbound:
         upload = self.upload
         if upload.ended:
             # Envoy can send the last chunk twice. Outside full duplex, each message is still owed its reply.
-            self._replies_owed += not (self._duplex or self._buffered)
+            self._repeats_owed += not (self._duplex or self._buffered)
             return
         upload.add(chunk)
         self._replies_owed += 1
@@ -105,12 +107,21 @@ class Inbound:
         upload, exchange = self.upload, self._exchange
         if self.headers_first and exchange.parser is None:
             self._checked.append(upload.take_all())
-        while (unit := upload.take_unit()) is not None:
+        self._cut_short = False
+        while not self._cut_short and (unit := upload.take_unit()) is not None:
             mended = self._director.check_late_body(exchange, unit)
             if self._passed and not mended.startswith(unit[: self._passed]):
                 raise Reject("this request has to be changed on its way, which needs a Content-Length header", 411)
             self._checked.append(mended[self._passed :])
             give_way(_STEPS_PER_UNIT)
+
+    def cut_short(self) -> None:
+        """Ends a check after its present message, so that a stream which never lets up is still forwarded."""
+        self._cut_short = self._duplex  # Other modes have only so many replies to carry the body.
+
+    @property
+    def has_backlog(self) -> bool:
+        return self._cut_short and self.upload.held > 0
 
     def send_destination(self, addresses: list[str], scores: Mapping[str, float] | None) -> None:
         request = self._exchange.request
@@ -143,11 +154,11 @@ class Inbound:
         return b"".join(checked)
 
     def _hand_back(self, body: bytes) -> None:
-        upload = self.upload
+        upload, more = self.upload, self.has_backlog
         if self._duplex:
-            for reply in replies.duplex_chunks("request_body", body, self._end_owed):
+            for reply in replies.duplex_chunks("request_body", body, self._end_owed and not more):
                 self._send(reply)
-            self._end_owed = False
+            self._end_owed &= more
         elif self._replies_owed and not body and self._may_end_in_trailers():
             # Nothing can be sent once trailers are next, so these chunks pass now and are judged at the end.
             self._passed = upload.received
@@ -156,9 +167,11 @@ class Inbound:
         else:
             for owed in reversed(range(self._replies_owed)):
                 self._send(replies.replaced_body("request_body", b"" if owed else body))
-        self._replies_owed = 0
+        for _ in range(self._repeats_owed):
+            self._send(replies.replaced_body("request_body", b""))
+        self._replies_owed = self._repeats_owed = 0
         upload.settle()
-        if self._trailers_owed:
+        if self._trailers_owed and not more:
             self._trailers_owed = False
             self._send(replies.UNCHANGED["request_trailers"])
 

@@ -207,6 +207,7 @@ class Stream:
                 self._paused = None
                 then()
             else:
+                self._inbound.cut_short()
                 self._host.turns.wait(self._take_turn)
         except Exception as error:
             self.fail(error)
@@ -216,7 +217,13 @@ class Stream:
         if self._inbound.forward():
             self._host.body_is_in(self)
         if self._inbound.upload.held:
-            self._host.expect_body(self)
+            self._go_on_with_what_is_held()
+
+    def _go_on_with_what_is_held(self) -> None:
+        self._host.expect_body(self)
+        if self._inbound.has_backlog and self.phase is Phase.ROUTED:
+            self._paused = Pausable(self._inbound.check_late_units), self._forward
+            self._host.turns.wait(self._take_turn)
 
     def _route(self, body: bytes | None) -> None:
         if body is not None or self._exchange.parser is None or self._inbound.upload.is_grpc:
@@ -258,7 +265,7 @@ class Stream:
         self.phase = Phase.ROUTED
         self._inbound.send_destination(result.addresses, scores)
         if self._inbound.upload.held:
-            self._host.expect_body(self)
+            self._go_on_with_what_is_held()
 
     def _on_response_headers(self, message: Message) -> None:
         host, exchange, end = self._host, self._exchange, message.response_headers.end_of_stream

@@ -8,6 +8,7 @@ import pytest
 import epp
 from benchmarks import slow_bodies
 from epp.api import pausing
+from epp.api.limits import Limits
 from epp.experimental import give_way
 from epp.extproc.processor import Processor
 from tests.harness import oip
@@ -20,8 +21,9 @@ STREAM = f"/{oip.SERVICE}/ModelStreamInfer"
 BODIES = list(slow_bodies.bodies(300_000))
 
 
-def processor(*plugins):
-    return Processor(make_director(f"plugins: [{', '.join(('{type: queue-scorer}', *plugins))}]"))
+def processor(*plugins, **limits):
+    config = f"plugins: [{', '.join(('{type: queue-scorer}', *plugins))}]"
+    return Processor(make_director(config, limits=Limits(**limits)))
 
 
 def strings(count, shape=None):
@@ -59,7 +61,7 @@ async def test_pausing_changes_no_answer(headers, body, monkeypatch):
         monkeypatch.setattr(pausing, "STEPS_A_TURN", steps)
         call = Call(processor()).request(body, headers, path=headers[":path"])
         paused = not call.replies
-        await eventually(lambda: call.replies)
+        await eventually(lambda: call.finished or call.body("request_body") == body)
         return paused, (call.refusal, call.body("request_body"))
 
     (paused, often), (not_paused, never) = await answer(200), await answer(10**9)
@@ -89,6 +91,45 @@ async def test_grpc_messages_keep_their_order_behind_a_slow_one(mode):
     replaced = [reply.request_body.response.body_mutation.body for reply in call.of_kind("request_body")]
     assert (call.body("request_body") if mode == DUPLEX else b"".join(replaced)) == b"".join(messages)
     assert mode == DUPLEX or len(replaced) == len(messages)
+
+
+@pytest.mark.parametrize("ending", ["last chunk", "trailers"])
+async def test_a_grpc_stream_that_never_lets_up_is_forwarded_as_it_goes_and_ends_once(ending):
+    picker, message = processor(), strings(30_000)
+    call = Call(picker).request_headers(oip.GRPC, STREAM)
+    for _ in range(30):
+        call.request_body(message, end=False)
+        await asyncio.sleep(0)
+    forwarded = len(call.body("request_body"))
+    assert 0 < forwarded < 30 * len(message) == forwarded + picker.budget.used
+    call.request_trailers() if ending == "trailers" else call.request_body(b"")
+    await eventually(lambda: not picker.budget.used)
+    ends = [
+        reply.request_body.response.body_mutation.streamed_response.end_of_stream
+        for reply in call.of_kind("request_body")
+    ]
+    assert call.body("request_body") == 30 * message
+    assert not any(ends[:-1]) and ends[-1] == (ending == "last chunk")
+    assert call.of_kind("request_trailers") == ([call.replies[-1]] if ending == "trailers" else [])
+
+
+@pytest.mark.parametrize(("buffered", "status"), [(16 << 20, None), (4 << 20, 8)])
+async def test_the_body_limit_is_for_each_grpc_message_and_the_backlog_has_its_own(buffered, status):
+    picker, message = processor(body_bytes=100_000, buffered_bytes=buffered), strings(30_000)
+    call = Call(picker).request_headers(oip.GRPC, STREAM)
+    for _ in range(8):
+        call.request_body(message, end=False)
+    await eventually(lambda: not picker.budget.used)
+    if status:
+        assert call.replies[-1].immediate_response.grpc_status.status == status
+    else:
+        assert call.body("request_body") == 8 * message
+
+
+async def test_a_last_chunk_that_comes_again_in_a_pause_is_answered_after_the_body():
+    call = Call(processor(), Mode.STREAMED).request(SLOW).request_body(SLOW)
+    await eventually(lambda: call.destination)
+    assert [reply.request_body.response.body_mutation.body for reply in call.of_kind("request_body")] == [SLOW, b""]
 
 
 async def test_a_fault_that_is_found_after_a_pause_is_refused():
