@@ -30,7 +30,7 @@ class Scheduler:
         def run(name: str) -> Sequence[Endpoint]:
             if name not in self.profiles:
                 raise BadResult("it asked for a profile that the config does not have")
-            for steps in _from_strict_to_loose(steering, candidates):
+            for steps in _from_strict_to_loose(steering):
                 outcome = record.profiles[name] = ProfileRecord(list(steps))
                 refusal = self.profiles[name].run(
                     request, steps[-1].after if steps else candidates, self.hooks, outcome
@@ -73,7 +73,7 @@ def _in_doubt(endpoint: Endpoint) -> bool:
     return endpoint.suspect or endpoint.ejected
 
 
-def _from_strict_to_loose(steering: list[Narrowing], candidates: Sequence[Endpoint]) -> Iterator[list[Narrowing]]:
+def _from_strict_to_loose(steering: list[Narrowing]) -> Iterator[list[Narrowing]]:
     """An avoided endpoint is better than none, so steering is given up step by step, and ejection last."""
     yield steering
     for count in reversed(range(len(steering))):

@@ -8,6 +8,7 @@ from random import Random
 import pytest
 
 import epp
+from tests.harness import oip
 from tests.harness.inprocess import make_director, make_endpoints, route
 
 LEAST_LOADED = "plugins: [{type: active-request-scorer}]"
@@ -161,3 +162,26 @@ def test_trials_and_probes_keep_their_fallbacks():
         if result.endpoint.suspect or result.endpoint.ejected:
             lists.append(result.addresses)
     assert len(lists) > 5 and {len(set(addresses)) for addresses in lists} == {3}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_pods_that_die_together_do_not_excuse_each_other(seed):
+    traffic, dead = Traffic(pods=16, seed=seed), {"pod-0", "pod-1", "pod-2"}
+    traffic.run(200, sick())
+    served = traffic.run(600, sick(*dead))
+    assert traffic.ejected == dead and 600 * sum(served[pod] for pod in dead) < 65
+
+
+def test_a_probe_that_is_an_endless_grpc_stream_does_not_keep_a_pod_out():
+    traffic, probed = Traffic(), False
+    traffic.run(300, sick("pod-0"))
+    assert traffic.ejected == {"pod-0"}
+    while not probed:
+        traffic.now += 1
+        stream = route(
+            traffic.director, oip.frame(oip.message(oip.tensor())), f"/{oip.SERVICE}/ModelStreamInfer", oip.GRPC
+        )
+        traffic.director.responses.headers(stream, {":status": "200"})
+        probed = stream.response.endpoint.ejected
+    traffic.run(60, sick(), gap=1)
+    assert not traffic.ejected

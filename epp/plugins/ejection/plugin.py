@@ -62,6 +62,7 @@ class OutlierEjection(Steerer, Booked, ResponseStart, epp.ResponseComplete, Pool
         self._lots: epp.Slot[_Lot] = epp.Slot()
         self._attempts: epp.Slot[_Attempt] = epp.Slot()
         self._unanswered: deque[_Attempt] = deque()
+        self._probes: deque[_Attempt] = deque()
         self._watched: dict[epp.Endpoint, Standing] = {}
         self._slowest_answer = 0.0
         self.context.metrics.gauge(
@@ -110,6 +111,7 @@ class OutlierEjection(Steerer, Booked, ResponseStart, epp.ResponseComplete, Pool
         self._unanswered.append(attempt)
         if result.endpoint.ejected:
             attempt.is_probe = self._standings[result.endpoint].probing = True
+            self._probes.append(attempt)
         elif attempt.lot is not None and (passed := attempt.lot.sent_to) is not None and passed.ejected:
             self._standings[passed].put_off_probe(attempt.booked_at)  # A filter refused it.
 
@@ -167,6 +169,9 @@ class OutlierEjection(Steerer, Booked, ResponseStart, epp.ResponseComplete, Pool
             attempt = waiting.popleft()
             if not attempt.answered and self._has_been_silent(attempt):
                 self._judge(attempt, True)
+        while self._probes and self._probes[0].booked_at < overdue:
+            probe = self._probes.popleft()  # A gRPC stream may stay open for hours, and holds up the next probe.
+            self._judge(probe, False if probe.answered else None)
 
     def _judge(self, attempt: _Attempt, failed: bool | None) -> None:
         """`failed` is None when the attempt showed nothing."""
@@ -197,16 +202,17 @@ class OutlierEjection(Steerer, Booked, ResponseStart, epp.ResponseComplete, Pool
     def _drop_stalled_trials(self, now: float) -> None:
         """A suspect with no peer for its requests gets no verdict, and must not keep others from a trial."""
         for endpoint, standing in self._watched.items():
-            if (trial := standing.trial) and not trial.peers.total and now - trial.began > _STALLED_SECONDS:
+            trial = standing.trial
+            if trial and not (trial.peers.total or trial.fellows.total) and now - trial.began > _STALLED_SECONDS:
                 standing.acquit(now)
                 endpoint.suspect = False
 
     def _give_evidence(self, lot: _Lot, served: epp.Endpoint, failed: bool, now: float) -> None:
         for suspect, trial in lot.trials.items():
             standing = self._standings[suspect]
-            if standing.trial is not trial:  # Suspects are each other's peers too: there may be no others.
+            if standing.trial is not trial:
                 continue
-            (trial.suspect if served is suspect else trial.peers).add(failed)
+            (trial.suspect if served is suspect else trial.fellows if served in lot.trials else trial.peers).add(failed)
             sick = trial.verdict()
             suspect.suspect = sick is None
             if sick:

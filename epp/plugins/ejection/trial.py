@@ -37,15 +37,23 @@ class Trial:
     began: float
     suspect: Arm = field(default_factory=Arm)
     peers: Arm = field(default_factory=Arm)
+    fellows: Arm = field(default_factory=Arm)
+    """Other suspects. They stand in where no peer can serve these requests, but may all be sick together."""
 
     def verdict(self) -> bool | None:
         """Whether the suspect is sick, or None while it is too early to say."""
-        suspect, peers = self.suspect, self.peers
-        if min(suspect.total, peers.total) < FEWEST_SAMPLES:
-            return None
-        if suspect.rate <= peers.rate:
-            return False
-        pooled = Arm(suspect.failed + peers.failed, suspect.total + peers.total)
-        if 2 * (suspect.log_likelihood + peers.log_likelihood - pooled.log_likelihood) >= GUILTY_G:
-            return True
-        return False if min(suspect.total, peers.total) >= MOST_SAMPLES else None
+        if self.peers.total >= FEWEST_SAMPLES:
+            return _fails_more(self.suspect, self.peers)
+        sick = _fails_more(self.suspect, self.fellows)
+        return sick if sick or self.fellows.total >= MOST_SAMPLES else None
+
+
+def _fails_more(suspect: Arm, others: Arm) -> bool | None:
+    if min(suspect.total, others.total) < FEWEST_SAMPLES:
+        return None
+    if suspect.rate <= others.rate:
+        return False
+    pooled = Arm(suspect.failed + others.failed, suspect.total + others.total)
+    if 2 * (suspect.log_likelihood + others.log_likelihood - pooled.log_likelihood) >= GUILTY_G:
+        return True
+    return False if min(suspect.total, others.total) >= MOST_SAMPLES else None
