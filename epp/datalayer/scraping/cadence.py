@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 
 from epp.api.endpoint import Endpoint, ServerMetrics
 from epp.api.plugin import Plugin
@@ -21,8 +21,10 @@ ENDPOINTS_A_BEAT = 8
 """Quiet endpoints are read a few together: enough to share a wake-up, and too few to hold up a request for long."""
 
 
-def lull_seconds(staleness: float, plugins: Iterable[Plugin]) -> float:
-    """How long a quiet endpoint may go unread. A saturation detector may have a threshold of its own."""
+def lull_seconds(staleness: float, plugins: Collection[Plugin]) -> float:
+    """How long a quiet endpoint may go unread. A saturation detector may have thresholds of its own."""
+    if any(getattr(plugin.params, "queue_depth_threshold", None) in range(BURST) for plugin in plugins):
+        return 0.0  # It would read as full before a burst could end the rest.
     thresholds = (getattr(plugin.params, "metrics_staleness_threshold", None) for plugin in plugins)
     shortest = min([staleness, *(each for each in thresholds if isinstance(each, float) and each > 0)])
     return min(LONGEST_LULL, shortest / LULLS_TO_STALE)

@@ -250,6 +250,7 @@ class _Follower:
             self._model_failures += 1
             if self._model_failures >= FAILURES_TO_FORGET_MODELS:
                 self._publish(None)
+                self._server.doubt_engine()
             raise
         self._model_failures = 0
         self._publish(found)

@@ -1,5 +1,6 @@
 """Finds out what kind of server an endpoint is, and where its metrics page and model list are."""
 
+import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
@@ -26,13 +27,25 @@ class ModelServer:
         self.engine: Engine | None = None
         self._recognised: Engine | None = None
         self._page_at: tuple[int, str] | None = None
+        self._in_doubt = False
         self._read_label()
 
     async def read_metrics(self) -> ServerMetrics | None:
         """None for an engine that keeps its load elsewhere."""
         self._read_label()
-        if self.engine is not None and not self.engine.series:
-            return None
+        if self.engine is None or self.engine.series:
+            return await self._read_page()
+        if self._in_doubt and not self._labelled:
+            self._in_doubt, self._page_at = False, None
+            with contextlib.suppress(ScrapeError):
+                return await self._read_page()
+        return None
+
+    def doubt_engine(self) -> None:
+        """Has the page read again, since another kind of server may have taken the address."""
+        self._in_doubt = True
+
+    async def _read_page(self) -> ServerMetrics | None:
         places, self._page_at = [self._page_at] if self._page_at else self._places(), None
         errors = []
         for port, path in places:

@@ -83,3 +83,9 @@ def test_a_lull_is_well_inside_every_staleness_threshold():
         0.25,
         0.05,
     ]
+
+
+@pytest.mark.parametrize(("depth", "lull"), [(BURST - 1, 0), (BURST, 0.5)])
+def test_there_is_no_lull_if_fewer_requests_than_a_burst_would_fill_an_endpoint(depth, lull):
+    config = f"plugins: [{{type: utilization-detector, parameters: {{queueDepthThreshold: {depth}}}}}]"
+    assert lull_seconds(2, make_director(config).plugins.all) == lull

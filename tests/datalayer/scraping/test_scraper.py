@@ -391,6 +391,16 @@ async def test_details_are_read_once_in_a_while_and_a_few_at_a_time(site, monkey
     assert (len(endpoint.models), server.hits["/v2/models/m39"]) == (40, 1)
 
 
+async def test_another_engine_that_takes_over_a_torchserves_address_is_read(site):
+    server = await site({"/metrics": 'ts_inference_requests_total{model_name="m"} 1\n'})
+    endpoint = server.endpoint()
+    async with scraping([endpoint]):
+        await eventually(lambda: endpoint.engine == "torchserve")
+        server.pages["/metrics"] = vllm(4)
+        await waiting_is(endpoint, 4)
+    assert endpoint.engine == "vllm"
+
+
 async def test_torchserves_queue_and_workers_come_from_every_page_of_its_management_api(site):
     def version(number, status, pending):
         queue = {"pendingRequests": pending}
