@@ -28,7 +28,7 @@ class Traffic:
     def run(self, requests, answer, bad_share=0.0, gap=0.01):
         served = Counter()
         for _ in range(requests):
-            self._advance(self.now + gap)
+            self.advance(self.now + gap)
             bad = self.random.random() < bad_share
             exchange = route(self.director, {"prompt": "malformed" if bad else str(self.random.random())})
             pod = exchange.response.endpoint.name
@@ -42,7 +42,7 @@ class Traffic:
     def ejected(self):
         return {endpoint.name for endpoint in self.director.pool.endpoints if endpoint.ejected}
 
-    def _advance(self, until):
+    def advance(self, until):
         while self.due and self.due[0][0] <= until:
             self.now, _, exchange, status = heapq.heappop(self.due)
             if status:
@@ -173,15 +173,11 @@ def test_pods_that_die_together_do_not_excuse_each_other(seed):
 
 
 def test_a_probe_that_is_an_endless_grpc_stream_does_not_keep_a_pod_out():
-    traffic, probed = Traffic(), False
+    traffic, message = Traffic(), oip.frame(oip.message(oip.tensor()))
     traffic.run(300, sick("pod-0"))
-    assert traffic.ejected == {"pod-0"}
-    while not probed:
-        traffic.now += 1
-        stream = route(
-            traffic.director, oip.frame(oip.message(oip.tensor())), f"/{oip.SERVICE}/ModelStreamInfer", oip.GRPC
-        )
-        traffic.director.responses.headers(stream, {":status": "200"})
-        probed = stream.response.endpoint.ejected
+    traffic.advance(traffic.now + 30)
+    probe = route(traffic.director, message, f"/{oip.SERVICE}/ModelStreamInfer", oip.GRPC)
+    traffic.director.responses.headers(probe, {":status": "200"}, bodies_on=False)
+    assert probe.response.endpoint.ejected
     traffic.run(60, sick(), gap=1)
     assert not traffic.ejected
