@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 import signal
@@ -16,6 +15,7 @@ import uvloop
 from epp.api.context import Context
 from epp.api.errors import SetupError
 from epp.api.limits import MIB
+from epp.cli import garbage
 from epp.cli.flags import limits_from
 from epp.config import load
 from epp.config.build import build_director
@@ -107,9 +107,7 @@ class App:
             self.supervise(plugin.name, plugin.run)
         await self._start_metrics_port()
         server = await self._start_grpc()
-        gc.collect()
-        gc.freeze()  # What start-up made lives for good; collections need not walk it again.
-        gc.set_threshold(10_000)  # Requests leave few cycles, so frequent collections find little.
+        self.supervise("garbage collection", garbage.collect_sparingly)
         flags = self.flags
         log.info("serving", extra={"port": flags.grpc_port, "tls": flags.secure_serving, "transport": flags.transport})
         with contextlib.suppress(asyncio.CancelledError):

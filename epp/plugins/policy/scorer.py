@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import epp
-from epp.experimental import Booked, ResponseStart
+from epp.experimental import Booked, PoolObserver, ResponseStart
 from epp.plugins.policy.costs import prefill_costs, serving_costs
 from epp.plugins.policy.ledger import Entry, Ledger, context_weight
 from epp.plugins.policy.pace import StepModel, Work
@@ -20,7 +20,7 @@ class _Stay:
     context_at_start: int
 
 
-class MarginalCostScorer(ReadsPrefixes, epp.Scorer, Booked, ResponseStart, epp.ResponseComplete):
+class MarginalCostScorer(ReadsPrefixes, epp.Scorer, Booked, ResponseStart, epp.ResponseComplete, PoolObserver):
     """Prefers the endpoint where the request adds the least time: its wait, its prefill, and what it costs the others.
 
     It has no weights, and learns each endpoint's speed and capacity as it goes. The best endpoint scores 1, and one
@@ -122,6 +122,9 @@ class MarginalCostScorer(ReadsPrefixes, epp.Scorer, Booked, ResponseStart, epp.R
                 entry.ledger.release(entry, now)
         elif (load := self._loads_at_start.pop(request)) is not None and telling and request.method == "POST":
             self._service_times.observe(request, response.endpoint, load, now - response.routed_at, now)
+
+    def on_endpoint_removed(self, endpoint: epp.Endpoint) -> None:
+        self._ledgers.pop(endpoint)  # Each holds the other, and would wait for a full garbage collection.
 
     def _learn_from_response(self, request: epp.Request, response: epp.Response, stay: _Stay, now: float) -> None:
         """For servers with no counters to read. It needs usage, or at least a stream whose events can be counted."""
