@@ -47,7 +47,7 @@ def _content(request: epp.Request, raw: msgspec.Raw) -> bytes | memoryview:
     try:
         text = bytes(view)
         if match := _TOKEN_IDS.match(text):
-            if _more_than(_MAX_TOKEN_IDS, text, b",") or _more_than(_MAX_PARTS, text, b"["):
+            if punctuation.more_than(_MAX_TOKEN_IDS, text, b",") or punctuation.more_than(_MAX_PARTS, text, b"["):
                 return text
             prompts = [_ids(row) for row in (_decode_rows(raw) if match[0].count(b"[") > 1 else [raw])]
             request.token_counts = tuple(map(len, prompts))
@@ -74,14 +74,10 @@ def _ids(raw: msgspec.Raw) -> "array[int]":
     return ids
 
 
-def _more_than(limit: int, text: bytes, marks: bytes) -> bool:
-    counts = (punctuation.count_up_to(text, bytes([mark]), limit + 1) for mark in marks)
-    return len(text) > limit and sum(counts) > limit
-
-
 def _has_too_many_parts(text: bytes) -> bool:
     """The quick count includes the punctuation inside strings."""
-    return _more_than(_MAX_PARTS, text, b",[{") and len(punctuation.outside_strings(text, _NOT_PARTS)) > _MAX_PARTS
+    might_have = punctuation.more_than(_MAX_PARTS, text, b",", b"[", b"{")
+    return might_have and len(punctuation.outside_strings(text, _NOT_PARTS)) > _MAX_PARTS
 
 
 def _replace_media(value: Any) -> list[str]:

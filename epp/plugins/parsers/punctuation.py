@@ -89,16 +89,21 @@ def check_depth(text: bytes, limit: int) -> None:
 
 
 def could_nest_beyond(text: bytes, limit: int) -> bool:
-    return len(text) > 2 * limit and count_up_to(text, b"[", limit + 1) + count_up_to(text, b"{", limit + 1) > limit
+    return len(text) > 2 * limit and more_than(limit, text, b"[", b"{")
 
 
 def too_deep(limit: int) -> epp.Reject:
     return epp.Reject(f"the request body is nested too deeply: the limit is {limit} levels")
 
 
-def count_up_to(text: bytes, byte: bytes, most: int) -> int:
-    """Several times as fast as `count`, which does not use memchr."""
-    return len(text) - len(text.replace(byte, b"", most))
+def more_than(limit: int, text: bytes, *marks: bytes) -> bool:
+    """Of the one-byte `marks` together. Several times as fast as `count`, which does not use memchr."""
+    if len(text) <= limit:
+        return False
+    found = 0
+    for mark in marks:
+        found += len(text) - len(text.replace(mark, b"", limit + 1))
+    return found > limit
 
 
 def _depth(brackets: bytes) -> int:

@@ -22,7 +22,7 @@ MAX_KEYS = 16_384
 DEFAULT_DEPTH = Limits().json_depth
 
 _CONVERSATION_BYTES = range(4096, 2 << 20)
-_CONVERSATION_KEYS = 8192
+_MAX_CONVERSATION_KEYS = 8191
 _STEPS_PER_MEMBER = 8
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _NEXT_KEY = re.compile(rb'[^"]*+"((?:[^"\\]++|\\.)*+)"\s*+:\s*+')
@@ -66,7 +66,7 @@ def read_object(body: bytes, max_depth: int = DEFAULT_DEPTH) -> Fields:
         fields = {name: msgspec.Raw(view[span]) for name, span in members(body, max_depth=max_depth)}
     if punctuation.could_nest_beyond(body, max_depth):
         nested: list[bytes | msgspec.Raw] = list(_containers(fields.values()))
-        if punctuation.count_up_to(body, b":", _CONVERSATION_KEYS) < _CONVERSATION_KEYS:
+        if not punctuation.more_than(_MAX_CONVERSATION_KEYS, body, b":"):
             nested = list(map(_without_text, nested))
         punctuation.check_depth(b"[%b]" % b"".join(nested), max_depth)
     return fields
