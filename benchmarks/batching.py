@@ -21,6 +21,7 @@ from pathlib import Path
 import aiohttp
 import uvloop
 
+from epp.cli.flags import TRANSPORTS
 from tests.harness.servers import Triton
 from tests.harness.tools import ROOT
 from tests.servers.gateway import Gateway, tensor
@@ -114,7 +115,7 @@ def load_model(server, window):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seconds", type=float, default=20, help="for each policy under each load")
-    parser.add_argument("--transport", choices=("grpcio", "direct"), default="grpcio")
+    parser.add_argument("--transport", choices=TRANSPORTS, default=TRANSPORTS[0])
     parser.add_argument("--window", type=float, default=0.2, help="seconds; raise it on a busy machine")
     flags = parser.parse_args()
     window = flags.window

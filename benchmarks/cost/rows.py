@@ -3,12 +3,11 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from benchmarks.cost.load import Prompts, Traffic
+from benchmarks.cost.load import Client, Prompts, Traffic
 from benchmarks.cost.pods import CACHE_TOKENS
 from benchmarks.cost.report import Result, Table
 from benchmarks.cost.subjects import CACHE_AWARE, ECHO, ENVOY_ALONE, NO_PROXY, ROUND_ROBIN, Pods, Subject, Usage, start
@@ -19,6 +18,8 @@ PODS = 16
 AT_ONCE = 32
 ROUNDS = 4
 USUAL = Prompts(4_000)
+
+Load = Callable[[Client], Awaitable[Traffic]]
 
 
 @dataclass(frozen=True)
@@ -54,14 +55,12 @@ class CostTable(Table):
         self._seconds = settings.seconds
 
     async def measure(self, subjects: Mapping[str, Subject], prompts: Prompts, at_once: int) -> dict[str, Cost]:
-        def busy(subject: Subject, seconds: float) -> Awaitable[Traffic]:
-            return subject.client.keep_busy(prompts, at_once, seconds)
-
         for subject in subjects.values():
-            await busy(subject, self._seconds / 4)
-        usages, costs = await _in_turns(subjects, partial(busy, seconds=self._seconds / 2)), {}
-        for label, subject in subjects.items():
-            cost = costs[label] = Cost(usages[label], await subject.idle_cores(self._seconds / 2), subject.peak_mib)
+            await subject.client.keep_busy(prompts, at_once, self._seconds / 4)
+        usages = await _in_turns(subjects.values(), lambda each: each.keep_busy(prompts, at_once, self._seconds / 2))
+        costs = {}
+        for (label, subject), usage in zip(subjects.items(), usages, strict=True):
+            cost = costs[label] = Cost(usage, await subject.idle_cores(self._seconds / 2), subject.peak_mib)
             figures = cost.micros, cost.micros_less_idle, cost.idle_cores, cost.usage.envoy_micros_each, cost.peak_mib
             self.add(label, cost.usage.rate, *figures)
         return costs
@@ -70,14 +69,11 @@ class CostTable(Table):
         return (await self.measure({label: subject}, prompts, at_once))[label]
 
 
-async def _in_turns(subjects: Mapping[str, Subject], load: Callable[[Subject], Awaitable[Traffic]]) -> dict[str, Usage]:
-    """A shared machine's speed drifts from one second to the next, so those that are compared take several turns."""
-    usages: dict[str, Usage] = {}
-    for _ in range(ROUNDS):
-        for label, subject in subjects.items():
-            usage = await subject.measure(load(subject))
-            usages[label] = usages[label] + usage if label in usages else usage
-    return usages
+async def _in_turns(subjects: Iterable[Subject], *loads: Load) -> list[Usage]:
+    """Each subject under each load. A shared machine's speed drifts, so those that are compared take several turns."""
+    cases = [(subject, load) for subject in subjects for load in loads]
+    rounds = [[await subject.measure(load(subject.client)) for subject, load in cases] for _ in range(ROUNDS)]
+    return [sum(others, first) for first, *others in zip(*rounds, strict=True)]
 
 
 async def _compare(settings: Settings, others: list[str], prompts: Prompts, at_once: int) -> dict[str, Cost]:
@@ -106,17 +102,18 @@ async def stream(settings: Settings) -> list[Result]:
 
 async def latency(settings: Settings) -> list[Result]:
     """latency at 150 requests a second; added is over Envoy alone behind Envoy, and otherwise over no proxy"""
-    table, names = (
-        Table("p50 ms", "p99 ms", "added p50", "added p99"),
-        (*settings.transports, ECHO, ROUND_ROBIN, CACHE_AWARE),
-    )
+    table = Table("p50 ms", "p99 ms", "added p50", "added p99")
+    names = (NO_PROXY, ENVOY_ALONE, *settings.transports, ECHO, ROUND_ROBIN, CACHE_AWARE)
     with Pods(settings.folder, PODS) as pods, contextlib.ExitStack() as running:
-        subjects = {name: running.enter_context(start(name, pods)) for name in (NO_PROXY, ENVOY_ALONE, *names)}
+        subjects = {name: running.enter_context(start(name, pods)) for name in names}
         for subject in subjects.values():
             await subject.client.keep_busy(USUAL, 8, settings.seconds / 8)
-        usages = await _in_turns(subjects, lambda each: each.client.at_rate(lambda _: USUAL, 150, settings.seconds / 2))
+        usages = await _in_turns(
+            subjects.values(), lambda each: each.at_rate(lambda _: USUAL, 150, settings.seconds / 2)
+        )
     millis = {
-        name: [each.traffic.percentile(USUAL, share) * 1000 for share in (0.5, 0.99)] for name, each in usages.items()
+        name: [each.traffic.percentile(USUAL, share) * 1000 for share in (0.5, 0.99)]
+        for name, each in zip(names, usages, strict=True)
     }
     for name, subject in subjects.items():
         base = millis[ENVOY_ALONE if subject.envoy else NO_PROXY]
@@ -166,13 +163,12 @@ async def mixed(settings: Settings) -> list[Result]:
 
     async def p99s(subjects: list[Subject], rate: float) -> list[float]:
         """For each subject, alone and then mixed."""
-        loads = (lambda _: small, rate), (lambda n: small if n % 21 else big, rate * 21 / 20)
-        cases = [(subject, *load) for subject in subjects for load in loads]
-        seen = [Traffic() for _ in cases]
-        for _ in range(ROUNDS):
-            for index, (subject, choose, per_second) in enumerate(cases):
-                seen[index] += await subject.client.at_rate(choose, per_second, settings.seconds / 2)
-        return [traffic.percentile(small, 0.99) * 1000 for traffic in seen]
+        usages = await _in_turns(
+            subjects,
+            lambda each: each.at_rate(lambda _: small, rate, settings.seconds / 2),
+            lambda each: each.at_rate(lambda n: small if n % 21 else big, rate * 21 / 20, settings.seconds / 2),
+        )
+        return [usage.traffic.percentile(small, 0.99) * 1000 for usage in usages]
 
     with Pods(settings.folder, PODS) as pods:
         for transport in settings.transports:
