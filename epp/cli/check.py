@@ -12,9 +12,9 @@ from epp.cli import flags
 from epp.config import load
 from epp.config.build import build_director
 from epp.config.schema import PickerConfig
-from epp.datalayer.documents import decode_documents
 from epp.requestcontrol.director import Director
 from epp.state.pool import Pool
+from epp.yamlfiles.documents import decode_documents
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -11,7 +11,6 @@ from epp.config.data_layer import wire_data_layer
 from epp.config.flow import build_admission
 from epp.config.plugins import Plugins
 from epp.config.schema import PickerConfig
-from epp.datalayer.yaml_tree import Location
 from epp.requestcontrol.director import Director
 from epp.requestcontrol.resolution import Resolver
 from epp.requestcontrol.roster import Roster
@@ -20,6 +19,7 @@ from epp.scheduling.profile import Profile
 from epp.scheduling.scheduler import Scheduler
 from epp.state.objectives import Objectives
 from epp.state.pool import Pool
+from epp.yamlfiles.tree import Location
 
 _CALLED_BY_REFERENCE = {Filter, Scorer, Picker, FairnessPolicy, OrderingPolicy, UsageLimitPolicy}
 

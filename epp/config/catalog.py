@@ -14,7 +14,7 @@ from pydantic.fields import FieldInfo
 from epp.api.plugin import Plugin
 from epp.config import registry, signatures
 from epp.config.upgrade import TYPE_ALIASES
-from epp.datalayer.validation import models_in
+from epp.yamlfiles.validation import models_in
 
 _SCALARS = {str: "text", int: "integer", float: "number", bool: "boolean"}
 _UNITS = ("duration", "quantity")

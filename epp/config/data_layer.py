@@ -4,7 +4,7 @@ from epp.api.plugin import Plugin
 from epp.config import registry
 from epp.config.plugins import Plugins
 from epp.config.schema import PickerConfig
-from epp.datalayer.yaml_tree import Location
+from epp.yamlfiles.tree import Location
 
 _EXTRACTOR_OF = {"metrics-data-source": "core-metrics-extractor", "models-data-source": "models-data-extractor"}
 _DISCOVERY = "file-discovery"

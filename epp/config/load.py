@@ -8,8 +8,8 @@ from epp.api.limits import Limits
 from epp.config import unsupported
 from epp.config.schema import KIND, PickerConfig
 from epp.config.upgrade import upgrade
-from epp.datalayer.documents import Document, parse_documents, read_documents
-from epp.datalayer.validation import Invalid
+from epp.yamlfiles.documents import Document, parse_documents, read_documents
+from epp.yamlfiles.validation import Invalid
 
 _DEFAULT = "plugins: [{type: marginal-cost-scorer}]"
 

@@ -9,8 +9,8 @@ from epp.api.errors import SetupError
 from epp.api.plugin import Params, Plugin
 from epp.config import registry, signatures, unsupported
 from epp.config.schema import EXTENSION_API_VERSION, PickerConfig
-from epp.datalayer.validation import Invalid, suggestion, validate
-from epp.datalayer.yaml_tree import Node
+from epp.yamlfiles.tree import Node
+from epp.yamlfiles.validation import Invalid, suggestion, validate
 
 P = TypeVar("P", bound=Plugin)
 

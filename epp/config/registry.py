@@ -12,7 +12,7 @@ from pathlib import Path
 
 from epp.api.plugin import Plugin
 from epp.config.unsupported import NEAREST_TYPE
-from epp.datalayer.validation import suggestion
+from epp.yamlfiles.validation import suggestion
 
 ENTRY_POINT_GROUP = "epp.plugins"
 

@@ -9,8 +9,8 @@ from pydantic import Field, PrivateAttr, field_validator
 from epp.api.errors import SetupError
 from epp.api.plugin import Params
 from epp.api.units import Duration, Quantity
-from epp.datalayer.documents import Document
-from epp.datalayer.yaml_tree import Location, Node
+from epp.yamlfiles.documents import Document
+from epp.yamlfiles.tree import Location, Node
 
 KIND = "EndpointPickerConfig"
 EXTENSION_API_VERSION = "inference.networking.x-k8s.io/v1alpha1"

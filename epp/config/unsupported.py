@@ -1,7 +1,7 @@
 """What the Go picker has and we do not. Each is refused by name, with the nearest thing that we have."""
 
-from epp.datalayer.validation import Invalid
-from epp.datalayer.yaml_tree import Node
+from epp.yamlfiles.tree import Node
+from epp.yamlfiles.validation import Invalid
 
 _MULTICLUSTER = (
     "file-discovery",

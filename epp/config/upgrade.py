@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from epp.api.request import BYTES_PER_TOKEN
-from epp.datalayer.validation import Invalid, suggestion
-from epp.datalayer.yaml_tree import Node
+from epp.yamlfiles.tree import Node
+from epp.yamlfiles.validation import Invalid, suggestion
 
 FLOW_CONTROL_VARIABLE = "ENABLE_EXPERIMENTAL_FLOW_CONTROL_LAYER"
 

@@ -14,7 +14,6 @@ from epp.api.errors import SetupError
 from epp.api.limits import Limits
 from epp.api.plugin import Plugin
 from epp.datalayer import listed, objectives
-from epp.datalayer.documents import Document
 from epp.datalayer.followed_file import FollowedFile
 from epp.datalayer.kubernetes import credentials, inference
 from epp.datalayer.kubernetes.access import Authorizer
@@ -25,6 +24,7 @@ from epp.datalayer.kubernetes.proxy import PodProxy
 from epp.datalayer.sources.file_discovery import FileDiscovery
 from epp.state.objectives import Objectives
 from epp.state.pool import Pool
+from epp.yamlfiles.documents import Document
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from epp.api.errors import SetupError
 from epp.api.limits import Limits
-from epp.datalayer.documents import Document, read_documents
+from epp.yamlfiles.documents import Document, read_documents
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from pydantic import Field, ValidationError, field_validator
 from epp.api.endpoint import Endpoint, join_address
 from epp.api.errors import SetupError
 from epp.api.plugin import Params
-from epp.datalayer.documents import Document
 from epp.state.pool import Pool
+from epp.yamlfiles.documents import Document
 
 log = logging.getLogger(__name__)
 

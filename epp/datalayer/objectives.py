@@ -7,9 +7,9 @@ from pydantic import ConfigDict, Field, ValidationError
 
 from epp.api.errors import SetupError
 from epp.api.plugin import Params
-from epp.datalayer.documents import Document
-from epp.datalayer.validation import suggestion
 from epp.state.objectives import Objectives, RewriteRule
+from epp.yamlfiles.documents import Document
+from epp.yamlfiles.validation import suggestion
 
 POOL_GROUP = "inference.networking.k8s.io"
 API_VERSIONS = ("llm-d.ai/v1alpha2", "inference.networking.x-k8s.io/v1alpha2")

@@ -10,7 +10,7 @@ from epp.api.errors import SetupError
 from epp.api.limits import Limits
 from epp.config.load import default_config, load_text
 from epp.config.upgrade import FLOW_CONTROL_VARIABLE, upgrade
-from epp.datalayer.documents import parse_documents
+from epp.yamlfiles.documents import parse_documents
 from tests.harness.inprocess import make_director
 
 PRODUCER = "approx-prefix-cache-producer"

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from epp.api.errors import SetupError
 from epp.api.limits import Limits
 from epp.api.plugin import Params
-from epp.datalayer.documents import decode_documents, parse_documents, read_documents
+from epp.yamlfiles.documents import decode_documents, parse_documents, read_documents
 
 CLEAN = "# café\nname: café\nports:\n  - 8000\n  - 8001\n"
 VALUE = {"name": "café", "ports": [8000, 8001]}

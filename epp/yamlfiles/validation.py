@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from epp.datalayer.yaml_tree import Location, Node
+from epp.yamlfiles.tree import Location, Node
 
 M = TypeVar("M", bound=BaseModel)
 

@@ -12,8 +12,8 @@ from pydantic import BaseModel
 
 from epp.api.errors import SetupError
 from epp.api.limits import Limits
-from epp.datalayer import validation
-from epp.datalayer.yaml_tree import Location, Node, TreeReader
+from epp.yamlfiles import validation
+from epp.yamlfiles.tree import Location, Node, TreeReader
 
 M = TypeVar("M", bound=BaseModel)
 
