@@ -16,6 +16,7 @@ from epp.api.context import Context
 from epp.api.errors import SetupError
 from epp.api.limits import MIB
 from epp.cli import garbage
+from epp.cli.drain import drain
 from epp.cli.flags import limits_from
 from epp.config import load
 from epp.config.build import build_director
@@ -38,8 +39,6 @@ from epp.telemetry import port as metrics_port
 log = logging.getLogger(__name__)
 
 RESTART_SECONDS = 1.0
-QUIET_SECONDS = 0.5
-LINGER_SECONDS = 5.0
 
 
 def main(flags: Namespace) -> int:
@@ -112,7 +111,9 @@ class App:
         log.info("serving", extra={"port": flags.grpc_port, "tls": flags.secure_serving, "transport": flags.transport})
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.Future()
-        await self._drain(server)
+        self.draining = True
+        self.discovery.resign()
+        await drain(server, self.processor, flags.drain_timeout)
 
     def _load_config(self) -> PickerConfig:
         if self.flags.config_file:
@@ -205,23 +206,6 @@ class App:
         tls = Tls(flags.metrics_cert_dir, *allowed, protocol="http/1.1", client_ca_file=client_ca)
         self.supervise("metrics certificate reload", tls.follow)
         return tls.server_context()
-
-    async def _drain(self, server: Server) -> None:
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + self.flags.drain_timeout
-        self.draining = True
-        self.discovery.resign()
-        log.info("draining", extra={"open_requests": len(self.processor.streams)})
-        # A gateway hears late that a pod is going, and does not retry a refused stream.
-        linger = min(LINGER_SECONDS, self.flags.drain_timeout / 3)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(linger):
-                await self.processor.quiet_for(QUIET_SECONDS)
-        if self.director.queue is not None:
-            # A queued request may still get its turn, but not so late that it could not finish.
-            patience = (deadline - loop.time()) * 2 / 3 if self.pool.endpoints else 0
-            loop.call_later(patience, self.director.queue.close)
-        await server.stop(max(0, deadline - loop.time()))
 
 
 async def _cancel(task: asyncio.Task[None]) -> None:
