@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt
+ENVOY_TESTS := tests/e2e/test_body_modes.py tests/e2e/test_wiring.py
 
-.PHONY: demo test test-servers test-llm soak lint proto reference
+.PHONY: demo test test-envoys test-servers test-llm soak lint proto reference
 
 demo: .venv/.demo
 	$(BIN)/epp demo $(ARGS)
@@ -10,6 +11,11 @@ demo: .venv/.demo
 test: .venv/.dev
 	$(BIN)/python -m tests.harness.tools kubernetes helm valkey linters
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# `make test` uses the Envoy that the gateways ship. These are the releases on either side of it.
+test-envoys: .venv/.dev
+	for version in 1.38 1.40; do \
+		EPP_TEST_ENVOY=$$version $(BIN)/pytest -n 2 --dist loadfile $(ENVOY_TESTS) $(ARGS) || exit 1; done
 
 test-servers: .venv/.dev
 	$(BIN)/python -m tests.harness.tools kubernetes mlserver triton torchserve
