@@ -23,6 +23,7 @@ from epp.api.experimental_roles import (
 from epp.api.limits import Limits
 from epp.api.metrics import Legacy
 from epp.api.pausing import give_way
+from epp.api.prefix_index import PrefixIndex, PrefixMatch
 from epp.api.request import BYTES_PER_TOKEN, SequenceStep
 from epp.api.selectors import LabelSelector
 from epp.api.units import Duration, Quantity
@@ -41,6 +42,8 @@ __all__ = [
     "OrderingPolicy",
     "Parser",
     "PoolObserver",
+    "PrefixIndex",
+    "PrefixMatch",
     "Preparer",
     "Quantity",
     "QueuedRequest",

@@ -66,7 +66,9 @@ class Plugins:
 
     def require(self, kind: type[P], name: str | None, defaults: dict[str, Any]) -> P:
         fitting = (other for other, entry in self._entries.items() if issubclass(entry.kind, kind))
-        name = name or next((other for other in fitting if other not in self._building[-1:]), None)
+        others = [other for other in fitting if other not in self._building[-1:]]
+        usual = vars(kind).get("default_type")  # An abstract role names the built-in that stands in for it.
+        name = name or (usual if usual in others else next(iter(others), usual))
         plugin: P = self.named(name, kind) if name else self.add(kind, defaults)
         self.required.add(plugin)
         return plugin

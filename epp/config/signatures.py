@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
-from epp.api import experimental_roles, roles
+from epp.api import experimental_roles, prefix_index, roles
 from epp.api.plugin import Params, Plugin
 from epp.config.registry import Unusable, describe_crash
 
 ROLES: tuple[type[Plugin], ...] = tuple(
     value
-    for module in (roles, experimental_roles)
+    for module in (roles, experimental_roles, prefix_index)
     for value in vars(module).values()
     if isinstance(value, type) and Plugin in value.__bases__
 )
@@ -23,7 +23,7 @@ def roles_of(kind: type[Plugin]) -> list[type[Plugin]]:
 
 
 def public_name(role: type) -> str:
-    if role.__module__ == experimental_roles.__name__:
+    if role.__module__ in (experimental_roles.__name__, prefix_index.__name__):
         return f"epp.experimental.{role.__name__}"
     return f"epp.{role.__name__}" if role.__module__ == roles.__name__ else role.__name__
 
@@ -75,6 +75,8 @@ def _check_stray_hooks(kind: type[Plugin]) -> None:
     An experimental hook must match in its parameters' names too, or a new role would break old plugins' own methods.
     """
     for role in ROLES:
+        if role is prefix_index.PrefixIndex:  # Other plugins call it, and `match` is a common name.
+            continue
         for name in () if issubclass(kind, role) else role.__abstractmethods__:
             owner = next((base for base in kind.__mro__ if name in vars(base)), None)
             if owner is None or _is_ours(owner) or not inspect.isfunction(method := getattr(kind, name)):

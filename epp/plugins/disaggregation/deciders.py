@@ -5,7 +5,7 @@ from abc import abstractmethod
 from pydantic import Field
 
 import epp
-from epp.plugins.prefix.producer import ReadsPrefixes
+from epp.plugins.prefix.reader import ReadsPrefixes
 
 
 class Decider(epp.Plugin):

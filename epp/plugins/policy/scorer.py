@@ -10,7 +10,7 @@ from epp.plugins.policy.ledger import Entry, Ledger, context_weight
 from epp.plugins.policy.pace import StepModel, Work
 from epp.plugins.policy.service_times import ServiceTimes
 from epp.plugins.policy.traffic import Traffic
-from epp.plugins.prefix.producer import ReadsPrefixes
+from epp.plugins.prefix.reader import ReadsPrefixes
 
 
 @dataclass(slots=True)

@@ -7,7 +7,7 @@ from pydantic import Field
 
 import epp
 from epp.experimental import Booked, PoolObserver
-from epp.plugins.prefix.producer import ReadsPrefixes
+from epp.plugins.prefix.reader import ReadsPrefixes
 
 
 class NoHitLruScorer(ReadsPrefixes, epp.Scorer, Booked, PoolObserver):

@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -10,30 +9,14 @@ import xxhash
 from pydantic import Field
 
 import epp
-from epp.experimental import BYTES_PER_TOKEN, Booked, Legacy, PoolObserver, Shared
+from epp.experimental import BYTES_PER_TOKEN, Booked, Legacy, PoolObserver, PrefixIndex, PrefixMatch, Shared
 from epp.plugins.prefix.tree import DIGEST_BYTES, PrefixTree
 
 MIN_BLOCK_TOKENS = 64
 _MAX_UNSENT_UPDATES = 10_000
 
 
-@dataclass(slots=True)
-class PrefixMatch:
-    blocks: int
-    block_tokens: int
-    prompt_tokens: int
-    held: Mapping[epp.Endpoint, int]
-    """Leading blocks, for the endpoints that hold any."""
-
-    def ratio(self, endpoint: epp.Endpoint) -> float:
-        return self.held.get(endpoint, 0) / self.blocks if self.blocks else 0.0
-
-    def cached_tokens(self, endpoint: epp.Endpoint) -> int:
-        held = self.held.get(endpoint, 0)
-        return min(held * self.block_tokens, self.prompt_tokens)
-
-
-class ApproxPrefixCacheProducer(Booked, epp.PreRequest, PoolObserver, Shared):
+class ApproxPrefixCacheProducer(PrefixIndex, Booked, epp.PreRequest, PoolObserver, Shared):
     """Remembers which prompts went where. Other plugins ask it how much of a request each endpoint holds."""
 
     type_name = "approx-prefix-cache-producer"
@@ -125,7 +108,10 @@ class ApproxPrefixCacheProducer(Booked, epp.PreRequest, PoolObserver, Shared):
     def _look_up(self, request: epp.Request) -> PrefixMatch:
         digests = self._digests[request]
         blocks = len(digests) // DIGEST_BYTES
-        return PrefixMatch(blocks, self._block_tokens, request.prompt_tokens, self._tree.match(digests))
+        held = self._tree.match(digests)
+        return PrefixMatch(
+            blocks=blocks, block_tokens=self._block_tokens, prompt_tokens=request.prompt_tokens, held=held
+        )
 
     def _declare_metrics(self) -> None:
         metrics, labels, values = self.context.metrics, ("plugin_name", "plugin_type"), (self.name, self.type_name)
@@ -140,18 +126,6 @@ class ApproxPrefixCacheProducer(Booked, epp.PreRequest, PoolObserver, Shared):
         self._hit_bytes = metrics.histogram(
             f"{new}hit_bytes", "Bytes of the prompt that the pick holds.", sizes, labels, Legacy(f"{old}hit_bytes")
         )[values]
-
-
-class ReadsPrefixes(epp.Plugin):
-    """The base of plugins that ask how much of a prompt each endpoint holds."""
-
-    class Params(epp.Params):
-        prefix_match_info_producer_name: str = ApproxPrefixCacheProducer.type_name
-        """The producer to ask. The default one is added if it is absent."""
-
-    def setup(self) -> None:
-        super().setup()
-        self.prefixes = self.context.require(ApproxPrefixCacheProducer, self.params.prefix_match_info_producer_name)
 
 
 @lru_cache(maxsize=128)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pydantic import Field
 
 import epp
-from epp.plugins.prefix.producer import ReadsPrefixes
+from epp.plugins.prefix.reader import ReadsPrefixes
 
 
 class PrefixCacheScorer(ReadsPrefixes, epp.Scorer):

@@ -6,7 +6,7 @@ from pydantic import Field
 
 import epp
 from epp.experimental import Booked, ResponseStart
-from epp.plugins.prefix.producer import ReadsPrefixes
+from epp.plugins.prefix.reader import ReadsPrefixes
 
 _Charges = list[tuple[epp.Endpoint, int]]
 
