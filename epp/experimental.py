@@ -20,6 +20,7 @@ from epp.api.experimental_roles import (
     Steerer,
     UsageLimitPolicy,
 )
+from epp.api.forecast import Costs, Forecast, Forecaster, Speed
 from epp.api.limits import Limits
 from epp.api.metrics import Legacy
 from epp.api.pausing import give_way
@@ -33,8 +34,11 @@ __all__ = [
     "Admitter",
     "Background",
     "Booked",
+    "Costs",
     "Duration",
     "FairnessPolicy",
+    "Forecast",
+    "Forecaster",
     "LabelSelector",
     "Legacy",
     "Limits",
@@ -54,6 +58,7 @@ __all__ = [
     "Screener",
     "SequenceStep",
     "Shared",
+    "Speed",
     "Steerer",
     "TensorSpec",
     "UsageLimitPolicy",

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
-from epp.api import experimental_roles, prefix_index, roles
+from epp.api import experimental_roles, forecast, prefix_index, roles
 from epp.api.plugin import Params, Plugin
 from epp.config.registry import Unusable, describe_crash
 
 ROLES: tuple[type[Plugin], ...] = tuple(
     value
-    for module in (roles, experimental_roles, prefix_index)
+    for module in (roles, experimental_roles, prefix_index, forecast)
     for value in vars(module).values()
     if isinstance(value, type) and Plugin in value.__bases__
 )
@@ -23,7 +23,7 @@ def roles_of(kind: type[Plugin]) -> list[type[Plugin]]:
 
 
 def public_name(role: type) -> str:
-    if role.__module__ in (experimental_roles.__name__, prefix_index.__name__):
+    if role.__module__ in (experimental_roles.__name__, prefix_index.__name__, forecast.__name__):
         return f"epp.experimental.{role.__name__}"
     return f"epp.{role.__name__}" if role.__module__ == roles.__name__ else role.__name__
 
