@@ -1,6 +1,7 @@
 """Plugin API that may still change between releases. The stable part is `epp` itself."""
 
-from epp.api.endpoint import ModelInfo, TensorSpec
+from epp.api.endpoint import Counters, ModelInfo, TensorSpec
+from epp.api.engines import EngineTraits
 from epp.api.experimental_roles import (
     Admitter,
     Background,
@@ -27,6 +28,7 @@ from epp.api.pausing import give_way
 from epp.api.prefix_index import PrefixIndex, PrefixMatch
 from epp.api.request import BYTES_PER_TOKEN, SequenceStep
 from epp.api.selectors import LabelSelector
+from epp.api.sources import DataSource, ReadsMetrics
 from epp.api.units import Duration, Quantity
 
 __all__ = [
@@ -35,7 +37,10 @@ __all__ = [
     "Background",
     "Booked",
     "Costs",
+    "Counters",
+    "DataSource",
     "Duration",
+    "EngineTraits",
     "FairnessPolicy",
     "Forecast",
     "Forecaster",
@@ -51,6 +56,7 @@ __all__ = [
     "Preparer",
     "Quantity",
     "QueuedRequest",
+    "ReadsMetrics",
     "RequestHeaders",
     "ResponseFilter",
     "ResponseStart",

@@ -2,7 +2,39 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
+
+from epp.api.engines import ORDINARY, TRAITS, EngineTraits
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Counters:
+    """A server's totals since it started, with one meaning on every engine. None means that it has no such count."""
+
+    prompt_tokens: float | None = None
+    """All prompt tokens, whether they were computed or found in the cache."""
+    computed_tokens: float | None = None
+    """The prompt tokens that were not in the cache."""
+    cached_tokens: float | None = None
+    """The prompt tokens that were."""
+    output_tokens: float | None = None
+    steps: float | None = None
+    """Forward passes."""
+
+    @classmethod
+    def from_extra(cls, extra: Mapping[str, float]) -> Self:
+        """From the keys under which `ServerMetrics.extra` holds the same counts."""
+        prompt, cached = extra.get("prompt_tokens_total"), extra.get("prefix_hit_tokens_total")
+        return cls(
+            prompt_tokens=prompt,
+            computed_tokens=None if prompt is None else prompt - (cached or 0),
+            cached_tokens=cached,
+            output_tokens=extra.get("generation_tokens_total"),
+            steps=extra.get("steps_total"),
+        )
+
+
+_NO_COUNTERS = Counters()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -19,6 +51,12 @@ class ServerMetrics:
     waiting_adapters: frozenset[str] = frozenset()
     extra: Mapping[str, float] = field(default_factory=dict)
     """Further series, by the key that the engine mapping gives them."""
+    counters: Counters = _NO_COUNTERS
+    """Experimental. If they are not given, they are taken from `extra`."""
+
+    def __post_init__(self) -> None:
+        if self.counters is _NO_COUNTERS and self.extra:
+            object.__setattr__(self, "counters", Counters.from_extra(self.extra))
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +114,11 @@ class Endpoint:
 
     def __post_init__(self) -> None:
         self.address = join_address(self.host, self.port)
+
+    @property
+    def traits(self) -> EngineTraits:
+        """Experimental: what is particular to its engine."""
+        return TRAITS.get(self.engine, ORDINARY)
 
     @property
     def booked_since_scrape(self) -> int:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
-from epp.api import experimental_roles, forecast, prefix_index, roles
+from epp.api import experimental_roles, forecast, prefix_index, roles, sources
 from epp.api.plugin import Params, Plugin
 from epp.config.registry import Unusable, describe_crash
 
 ROLES: tuple[type[Plugin], ...] = tuple(
     value
-    for module in (roles, experimental_roles, prefix_index, forecast)
+    for module in (roles, experimental_roles, prefix_index, forecast, sources)
     for value in vars(module).values()
     if isinstance(value, type) and Plugin in value.__bases__
 )
@@ -23,7 +23,7 @@ def roles_of(kind: type[Plugin]) -> list[type[Plugin]]:
 
 
 def public_name(role: type) -> str:
-    if role.__module__ in (experimental_roles.__name__, prefix_index.__name__, forecast.__name__):
+    if role.__module__ in (experimental_roles.__name__, prefix_index.__name__, forecast.__name__, sources.__name__):
         return f"epp.experimental.{role.__name__}"
     return f"epp.{role.__name__}" if role.__module__ == roles.__name__ else role.__name__
 
@@ -61,7 +61,7 @@ def _check_hook(kind: type[Plugin], name: str, hook: Callable[..., Any]) -> None
         raise Unusable(f"{title} is not a method; it must be {wanted}")
     is_async = inspect.iscoroutinefunction(method) or inspect.iscoroutinefunction(inspect.unwrap(method))
     if inspect.isasyncgenfunction(method) or is_async != inspect.iscoroutinefunction(hook):
-        why = "; only prepare and run may wait" if is_async else ""
+        why = "; only prepare and run, and watch_endpoint, may wait" if is_async else ""
         raise Unusable(f"{title} must be {wanted}{why}")
     if inspect.isgeneratorfunction(method) and inspect.signature(hook).return_annotation in (None, "None"):
         raise Unusable(f"{title} yields, so its body would never run")

@@ -6,14 +6,14 @@ from typing import Literal
 from pydantic import Field
 
 import epp
-from epp.experimental import Admitter, Duration, SaturationDetector, Steerer
+from epp.experimental import Admitter, Duration, ReadsMetrics, SaturationDetector, Steerer
 from epp.plugins.producers.inflight import InFlightLoadProducer
 
 ASSUMED_CAPACITY = 100
 """Requests that fill an endpoint whose queue cannot be read, unless it has been seen to run more."""
 
 
-class ReadsUtilization(epp.Plugin):
+class ReadsUtilization(ReadsMetrics, epp.Plugin):
     class Params(epp.Params):
         queue_depth_threshold: int = Field(5, gt=0)
         """The queue at which an endpoint is full. Requests booked since the last scrape count as queued."""
@@ -23,6 +23,7 @@ class ReadsUtilization(epp.Plugin):
     params: Params
 
     def setup(self) -> None:
+        self.full_at_queue = self.params.queue_depth_threshold
         self._capacity = epp.Slot[float](lambda _: ASSUMED_CAPACITY)
 
     def fresh_metrics(self, endpoint: epp.Endpoint) -> epp.ServerMetrics | None:
@@ -64,6 +65,7 @@ class UtilizationDetector(ReadsUtilization, SaturationDetector, epp.Filter):
 
     def setup(self) -> None:
         super().setup()
+        self.stale_after = self.params.metrics_staleness_threshold or self.stale_after
         self.context.metrics.gauge(
             "llm_d_epp_flow_control_stale_endpoints",
             "Endpoints that the detector judges by the picker's own count, since their metrics are stale or missing.",

@@ -18,6 +18,10 @@ class Pool:
         self.on_booked: list[Callable[[], None]] = []
         self.on_change: list[Callable[[], None]] = []
         """Called when capacity may have changed: on new members, new metrics and released load."""
+        self.on_pressure: list[Callable[[], None]] = []
+        """Called when a request is refused or made to wait, which fresher metrics might have spared it."""
+        self.on_cache_emptied: list[Callable[[Endpoint], object]] = []
+        """Called when a server has lost its KV cache, by a restart or a sleep."""
 
     def replace(self, discovered: Iterable[Endpoint]) -> None:
         """Makes `discovered` the members. One with a known name and address keeps its object, and so its load."""
@@ -57,6 +61,14 @@ class Pool:
     def expire_metrics(self, endpoint: Endpoint) -> None:
         endpoint.metrics = None
         self.changed()
+
+    def note_pressure(self) -> None:
+        for listener in self.on_pressure:
+            listener()
+
+    def note_cache_emptied(self, endpoint: Endpoint) -> None:
+        for listener in self.on_cache_emptied:
+            listener(endpoint)
 
     def changed(self) -> None:
         for listener in self.on_change:

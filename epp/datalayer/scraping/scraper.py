@@ -13,6 +13,7 @@ from epp.api.endpoint import Endpoint, ServerMetrics
 from epp.api.errors import SetupError
 from epp.api.metrics import LabelValues
 from epp.api.plugin import Plugin
+from epp.api.sources import DataSource
 from epp.datalayer.scraping import catalog
 from epp.datalayer.scraping.cadence import INTERVAL_SECONDS, STALE_SECONDS, Cadence, Lulls, lull_seconds
 from epp.datalayer.scraping.client import Access, Link, Proxy, open_session
@@ -21,6 +22,7 @@ from epp.datalayer.scraping.pacing import Allowance, Meter, on_a_tick, tick_for
 from epp.datalayer.scraping.server import ModelServer
 from epp.datalayer.sources.metrics import MetricsExtractor, MetricsSource
 from epp.datalayer.sources.models import ModelsExtractor, ModelsSource
+from epp.datalayer.watching import watch_pool
 from epp.scheduling.hooks import describe_error
 from epp.state.pool import Pool
 
@@ -91,6 +93,7 @@ class Scraper:
         self.lull = 0.0 if settings.steady or self.params.interval else lull_seconds(settings.staleness, plugins)
         self.lulls = Lulls(self.tick, context.now)
         self._warned_of_pace = False
+        self._sources = [plugin for plugin in plugins if isinstance(plugin, DataSource)]
 
         metrics = context.metrics
         self.poll_errors = metrics.counter(
@@ -122,7 +125,7 @@ class Scraper:
             self.pool.on_added.append(start)
             self.pool.on_removed.append(stop)
             try:
-                await asyncio.Event().wait()
+                await watch_pool(self.pool, self._sources)
             finally:
                 self.pool.on_added.remove(start)
                 self.pool.on_removed.remove(stop)

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 import epp
+from epp.experimental import ReadsMetrics
 from epp.plugins.scorers.load import running_requests
 
 _READINGS: dict[str, Callable[[epp.Endpoint], float]] = {
@@ -22,7 +23,7 @@ class Condition(epp.Params):
     max_value: float = Field(ge=0)
 
 
-class UtilizationFilter(epp.Filter):
+class UtilizationFilter(ReadsMetrics, epp.Filter):
     """Keeps endpoints that are within every limit."""
 
     type_name = "utilization-filter"
@@ -35,6 +36,10 @@ class UtilizationFilter(epp.Filter):
         """Keep all when none is within the limits."""
 
     params: Params
+
+    def setup(self) -> None:
+        limits = (each.max_value for each in self.params.conditions if each.metric == "waiting-queue")
+        self.full_at_queue = min(limits, default=self.full_at_queue) + 1
 
     def filter(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> Sequence[epp.Endpoint]:
         kept = [e for e in endpoints if all(_READINGS[c.metric](e) <= c.max_value for c in self.params.conditions)]

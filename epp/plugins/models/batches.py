@@ -9,7 +9,6 @@ import epp
 from epp.experimental import Booked, Duration
 
 _BATCHED_OPERATIONS = frozenset({"infer", "generate", "predict"})
-_ENGINES_THAT_COUNT_REQUESTS = ("torchserve", "mlserver")
 _MAX_OPEN_BATCHES = 256
 
 
@@ -74,4 +73,4 @@ class BatchFillScorer(epp.Scorer, Booked):
 
 
 def _rows(request: epp.Request, endpoint: epp.Endpoint) -> int:
-    return 1 if endpoint.engine in _ENGINES_THAT_COUNT_REQUESTS else max(1, request.batch_rows)
+    return 1 if endpoint.traits.batches_by_request else max(1, request.batch_rows)

@@ -89,7 +89,7 @@ class OipParser(Parser):
     def _pool_may_have_torchserve(self) -> bool:
         """On any other server, a path such as `/api/predict` names no model."""
         endpoints = self.context.endpoints
-        return not endpoints or any(endpoint.engine in ("torchserve", "") for endpoint in endpoints)
+        return not endpoints or any(each.traits.torchserve_api or not each.engine for each in endpoints)
 
     def _read_body(self, request: epp.Request, route: Route) -> None:
         reading = Reading(self._wanted)

@@ -48,7 +48,7 @@ class TorchServeGrpc(Screener, epp.PreRequest):
 
 
 def _is_torchserve(endpoint: epp.Endpoint) -> bool:
-    return endpoint.engine == "torchserve"
+    return endpoint.traits.torchserve_api
 
 
 def _refusal(request: epp.Request) -> epp.Reject | None:

@@ -1,0 +1,22 @@
+"""How model servers differ in what they accept and do. Plugins ask for a trait, and never compare engines' names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineTraits:
+    """What routing has to know about one kind of model server. An unknown engine has the defaults."""
+
+    torchserve_api: bool = False
+    """It has TorchServe's own routes, and serves the Open Inference Protocol under TorchServe's gRPC service name."""
+    batches_by_request: bool = False
+    """Its batch size counts requests, however many rows each has."""
+
+
+ORDINARY = EngineTraits()
+
+TRAITS: Mapping[str, EngineTraits] = {
+    "mlserver": EngineTraits(batches_by_request=True),
+    "torchserve": EngineTraits(torchserve_api=True, batches_by_request=True),
+}
