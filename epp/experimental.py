@@ -1,16 +1,20 @@
 """Plugin API that may still change between releases. The stable part is `epp` itself."""
 
-from epp.api.endpoint import Counters, ModelInfo, TensorSpec
+from epp.api.diagnostics import SparseLog
+from epp.api.endpoint import Counters, Health, ModelInfo, TensorSpec
 from epp.api.engines import EngineTraits
+from epp.api.errors import Answer, NotNow
 from epp.api.experimental_roles import (
     Admitter,
     Background,
     Booked,
+    Bookkeeper,
     FairnessPolicy,
     OrderingPolicy,
     Parser,
     PoolObserver,
     Preparer,
+    Prober,
     QueuedRequest,
     RequestHeaders,
     ResponseFilter,
@@ -25,6 +29,7 @@ from epp.api.forecast import Costs, Forecast, Forecaster, Speed
 from epp.api.limits import Limits
 from epp.api.metrics import Legacy
 from epp.api.pausing import give_way
+from epp.api.placement import Outcome, Placement, Stage
 from epp.api.prefix_index import PrefixIndex, PrefixMatch
 from epp.api.request import BYTES_PER_TOKEN, SequenceStep
 from epp.api.selectors import LabelSelector
@@ -34,8 +39,10 @@ from epp.api.units import Duration, Quantity
 __all__ = [
     "BYTES_PER_TOKEN",
     "Admitter",
+    "Answer",
     "Background",
     "Booked",
+    "Bookkeeper",
     "Costs",
     "Counters",
     "DataSource",
@@ -44,16 +51,21 @@ __all__ = [
     "FairnessPolicy",
     "Forecast",
     "Forecaster",
+    "Health",
     "LabelSelector",
     "Legacy",
     "Limits",
     "ModelInfo",
+    "NotNow",
     "OrderingPolicy",
+    "Outcome",
     "Parser",
+    "Placement",
     "PoolObserver",
     "PrefixIndex",
     "PrefixMatch",
     "Preparer",
+    "Prober",
     "Quantity",
     "QueuedRequest",
     "ReadsMetrics",
@@ -64,7 +76,9 @@ __all__ = [
     "Screener",
     "SequenceStep",
     "Shared",
+    "SparseLog",
     "Speed",
+    "Stage",
     "Steerer",
     "TensorSpec",
     "UsageLimitPolicy",

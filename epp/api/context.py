@@ -1,22 +1,26 @@
 """What the picker offers to plugins."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any, Protocol, TypeVar
 
-from epp.api.endpoint import Endpoint
+from epp.api.endpoint import Endpoint, Health
+from epp.api.keeping import Holdings
 from epp.api.limits import Limits
 from epp.api.metrics import MetricSet
 from epp.api.plugin import Plugin
 
 P = TypeVar("P", bound=Plugin)
+T = TypeVar("T")
 
 
 class EndpointSource(Protocol):
     @property
     def endpoints(self) -> Sequence[Endpoint]: ...
+
+    def report_health(self, endpoint: Endpoint, health: Health, reporter: str) -> None: ...
 
 
 class PluginSource(Protocol):
@@ -28,7 +32,7 @@ class PluginSource(Protocol):
 
 @dataclass(eq=False)
 class Context:
-    """Take time and randomness from here, and a plugin behaves the same under `epp simulate`."""
+    """A plugin's view of the picker. Take time and randomness from here, to behave the same under `epp simulate`."""
 
     _pool: EndpointSource
     now: Callable[[], float] = time.monotonic
@@ -38,6 +42,7 @@ class Context:
     metrics: MetricSet = field(default_factory=MetricSet)
     """Experimental."""
     _plugins: PluginSource = field(init=False)
+    _holdings: Holdings = field(default_factory=Holdings, init=False)
 
     @property
     def endpoints(self) -> Sequence[Endpoint]:
@@ -51,3 +56,15 @@ class Context:
     def require(self, kind: type[P], name: str | None = None, /, **defaults: Any) -> P:
         """For `setup`: the plugin called `name`, or else the first of this class, added with `defaults` if absent."""
         return self._plugins.require(kind, name, defaults)
+
+    def keep(self, key: Hashable, factory: Callable[[], T], close: Callable[[T], object] | None = None) -> T:
+        """Experimental, for `setup`: state that outlives a reload, made by `factory` unless the last config had `key`.
+
+        Put in the key the plugin's name, and any parameter that would make the old state wrong. The state must not
+        refer to the plugin, which a reload replaces. `close` runs once a config no longer asks for the key.
+        """
+        return self._holdings.keep(key, factory, close)
+
+    def report_health(self, endpoint: Endpoint, health: Health, reporter: str) -> None:
+        """Experimental: sets what `reporter` thinks of an endpoint. `endpoint.health` is the worst of all reports."""
+        self._pool.report_health(endpoint, health, reporter)

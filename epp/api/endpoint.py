@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, Self
 
 from epp.api.engines import ORDINARY, TRAITS, EngineTraits
@@ -82,9 +83,35 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-@dataclass(eq=False, slots=True, kw_only=True)
+class Health(IntEnum):
+    """Whether an endpoint should get requests. One in worse health is picked only if no better one could serve."""
+
+    HEALTHY = 0
+    SUSPECT = 1
+    """It has been failing, and gets only the requests that test it."""
+    EJECTED = 2
+    """It is known not to work."""
+
+
+class _HealthFlag:
+    """One value of `Endpoint.health`, seen as a boolean field."""
+
+    def __init__(self, value: Health) -> None:
+        self._value = value
+
+    def __get__(self, endpoint: "Endpoint | None", owner: type) -> bool:
+        return endpoint is not None and endpoint.health is self._value
+
+    def __set__(self, endpoint: "Endpoint", is_so: bool) -> None:
+        if is_so:
+            endpoint.health = max(endpoint.health, self._value)
+        elif endpoint.health is self._value:
+            endpoint.health = Health.HEALTHY
+
+
+@dataclass(eq=False, kw_only=True)
 class Endpoint:
-    """Plugins read endpoints and never write them. A pod that leaves and comes back is a new Endpoint."""
+    """One port of one pod. Plugins read it and never write it. A pod that leaves and comes back is a new Endpoint."""
 
     name: str
     host: str
@@ -99,9 +126,11 @@ class Endpoint:
     metrics: ServerMetrics | None = None
     """The latest scrape, or None while there is no fresh one."""
     scraped_at: float | None = None
-    ejected: bool = False
+    health: Health = Health.HEALTHY
+    """Experimental: the worst that anything has reported with `Context.report_health`."""
+    ejected: _HealthFlag = _HealthFlag(Health.EJECTED)
     """Found to be failing. It is picked only as a probe, or when no other endpoint could serve a request."""
-    suspect: bool = False
+    suspect: _HealthFlag = _HealthFlag(Health.SUSPECT)
     """Experimental: failing often, and given only a small share of requests until it is ejected or cleared."""
     engine: str = ""
     models: Mapping[str, ModelInfo] | None = None

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Protocol
 
 from epp.api.endpoint import Endpoint
 from epp.api.errors import Reject
+from epp.api.placement import Outcome, Placement
 from epp.api.plugin import Plugin
 from epp.api.request import Request
 from epp.api.response import Response, SchedulingResult
@@ -28,6 +29,14 @@ class Parser(Plugin):
     def rewrite_model(self, request: Request, name: str) -> None:
         """Makes the server see `name` in place of `request.model`, changing nothing else."""
 
+    def set_field(self, request: Request, name: str, value: Any) -> None:
+        """Changes one top-level field of `request.body`, for `Request.set_field`."""
+        raise ValueError("the body of this kind of request has no fields to set")
+
+    def ask_for_usage(self, request: Request) -> ResponseFilter | None:
+        """Makes the server report usage where it would not. Returns a filter that hides that from the client."""
+        return None
+
     def error_body(self, refusal: Reject) -> Any:
         """A refusal as this protocol's JSON; None for OpenAI's error object."""
 
@@ -49,6 +58,10 @@ class SaturationDetector(Plugin):
     @abstractmethod
     def saturation(self, endpoints: Sequence[Endpoint]) -> float:
         """1 or more means full. `endpoints` is never empty."""
+
+    def at_capacity(self, endpoints: Sequence[Endpoint]) -> Collection[Endpoint]:
+        """Those that flow control must not dispatch to. A request that no other could serve keeps waiting."""
+        return ()
 
 
 class Preparer(Plugin):
@@ -114,17 +127,40 @@ class Admitter(Plugin):
 class Steerer(Plugin):
     @abstractmethod
     def avoid(self, request: Request, endpoints: Sequence[Endpoint]) -> Collection[Endpoint]:
-        """Endpoints that a profile may use only if no other could serve the request."""
+        """Endpoints that a profile may use only if no other could serve the request. Health and capacity come first."""
 
     def describe(self, endpoint: Endpoint) -> str:
         """For `epp status`: why the endpoint is avoided, if it is."""
         return ""
 
 
+class Prober(Plugin):
+    @abstractmethod
+    def probe(self, request: Request, endpoints: Sequence[Endpoint]) -> Endpoint | None:
+        """An endpoint to test with this request, whatever its health. It becomes `request.pinned`.
+
+        The first profile whose filters let it through picks it. Not asked in a dry run.
+        """
+
+
+class Bookkeeper(Plugin):
+    """Keeps count of what is on each endpoint. Neither hook runs in a dry run."""
+
+    @abstractmethod
+    def on_placed(self, request: Request, placement: Placement) -> None:
+        """Runs for each stage, in the same step as the pick and with the serving one last. `request.result` is set.
+
+        After a fallback it runs again, for the endpoint that served, and the request's body is gone by then.
+        """
+
+    def on_released(self, request: Request, placement: Placement, why: Outcome) -> None:
+        """Runs once for each placement: for the serving one after `on_complete`, and for others when they are done."""
+
+
 class Booked(Plugin):
     @abstractmethod
     def on_booked(self, request: Request, result: SchedulingResult) -> None:
-        """Records a pick, in the same step as it was made. Never runs in a dry run; `on_complete` always follows."""
+        """Sees all of a request's picks at once, but not a fallback: prefer `Bookkeeper`. Never runs in a dry run."""
 
 
 class ResponseStart(Plugin):
@@ -137,6 +173,12 @@ class PoolObserver(Plugin):
     @abstractmethod
     def on_endpoint_removed(self, endpoint: Endpoint) -> None:
         """Requests may still be in flight there. State in a `Slot` needs no cleaning."""
+
+    def on_scraped(self, endpoint: Endpoint) -> None:
+        """`endpoint.metrics` is a new reading, or has expired and is None."""
+
+    def on_cache_emptied(self, endpoint: Endpoint) -> None:
+        """The server has lost its KV cache, by a restart or a sleep."""
 
 
 class Shared(Plugin):
@@ -160,4 +202,4 @@ class Shared(Plugin):
 class Background(Plugin):
     @abstractmethod
     async def run(self) -> None:
-        """Runs for the life of the picker, and is restarted if it raises."""
+        """Runs until the picker stops or its config is reloaded, and is restarted if it raises."""

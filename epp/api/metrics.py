@@ -79,7 +79,7 @@ class Gauge:
 
 
 class MetricSet:
-    """All of one picker's metrics. Declaring a name twice gives the same family."""
+    """All of one picker's metrics. Declaring a name twice gives the same family, so counts outlive a reload."""
 
     def __init__(self) -> None:
         self.counters: dict[str, Family[Count]] = {}
@@ -114,3 +114,37 @@ class MetricSet:
                 return OVERFLOW
             seen.add(value)
         return value
+
+
+class MetricScope(MetricSet):
+    """The same metrics, for a part of the picker that may end. Its gauges are read only while it is published."""
+
+    def __init__(self, whole: MetricSet) -> None:
+        vars(self).update(vars(whole))
+        self._own: list[Gauge] = []
+        self._is_published = False
+
+    def gauge(
+        self,
+        name: str,
+        help: str,
+        read: Callable[[], Iterable[tuple[LabelValues, float]]],
+        labels: Sequence[str] = (),
+        legacy: Legacy | None = None,
+    ) -> None:
+        self._own.append(Gauge(name, help, labels, legacy, [read]))
+        if self._is_published:
+            super().gauge(name, help, read, labels, legacy)
+
+    def publish(self) -> None:
+        self._is_published = True
+        for own in self._own:
+            super().gauge(own.name, own.help, own.readers[0], own.labels, own.legacy)
+
+    def withdraw(self) -> None:
+        for own in self._own if self._is_published else ():
+            readers = self.gauges[own.name].readers
+            readers.remove(own.readers[0])
+            if not readers:
+                del self.gauges[own.name]
+        self._is_published = False

@@ -4,7 +4,9 @@ The reading runs in a greenlet: a stack of its own on the same thread. So parser
 locks. Work is counted in steps and not timed, so the same body always pauses at the same places.
 """
 
-from collections.abc import Callable
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
 
 from greenlet import getcurrent, greenlet
 
@@ -26,11 +28,26 @@ def give_way(steps: int, inflated_bytes: int = 0) -> None:
             reading.parent.switch()
 
 
+@contextlib.contextmanager
+def unpaused() -> Iterator[None]:
+    """For work done on behalf of a plugin that has not asked to be paused, and may be part of the way through."""
+    reading = getcurrent()
+    if type(reading) is not Pausable:
+        yield
+        return
+    reading.steps_left += sys.maxsize
+    try:
+        yield
+    finally:
+        reading.steps_left -= sys.maxsize
+
+
 class Pausable(greenlet):
-    """`job` must be safe to abandon wherever it gives way."""
+    """A job that can be paused. It must be safe to abandon wherever it gives way."""
 
     def __init__(self, job: Callable[[], None]) -> None:
         super().__init__(job)
+        self.gr_context = getcurrent().gr_context  # A new greenlet would start with no context variables.
         self.steps_left = self.inflated_bytes = 0
 
     def take_turn(self) -> bool:

@@ -37,6 +37,8 @@ class Plugin(ABC):  # noqa: B024 - the roles bring the abstract methods.
     """Marks a built-in that runs, with its defaults, even if the config does not name it."""
     protocols: ClassVar[tuple[str, ...]] = ()
     """Experimental: if set, hooks outside profiles run only for requests of these protocols."""
+    needs_usage: bool = False
+    """Experimental: if true, the picker keeps response bodies on and asks streams for usage, for `response.usage`."""
 
     @final
     def __init__(self, name: str, params: Any, context: Context) -> None:

@@ -1,16 +1,32 @@
 """One request, in terms that hold for every protocol."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
+from epp.api.endpoint import Endpoint
 from epp.api.headers import HeaderEditing
+from epp.api.pausing import unpaused
+from epp.api.placement import Stage
+from epp.api.response import SchedulingResult
 
 BYTES_PER_TOKEN = 4
 DEFAULT_FAIRNESS_ID = "default-flow"
+
+_READ_FROM_BODY = (
+    *("stream", "max_tokens", "prompt", "prompt_tokens", "token_counts", "token_ids", "generates_text"),
+    *("cache_salt", "has_media", "batch_rows", "sequence", "raw_fields"),
+)
+"""The fields that start afresh when a changed body is parsed again."""
+
+
+class BodyParser(Protocol):
+    def parse(self, request: "Request") -> None: ...
+    def rewrite_model(self, request: "Request", name: str) -> None: ...
+    def set_field(self, request: "Request", name: str, value: Any) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,17 +49,21 @@ class Request(HeaderEditing):
     headers: dict[str, str] = field(default_factory=dict)
     """Names are lower case. Change them with `set_header` and `remove_header`."""
     body: bytes = b""
-    """As it will be forwarded; for gRPC, one message with its five-byte prefix. A validator may replace it."""
+    """As it will be forwarded; for gRPC, one message with its five-byte prefix. If replaced, it is parsed again."""
     received_at: float = 0.0
 
     protocol: str = ""
     """`openai`, `anthropic`, `oip` and so on; empty when no parser knows the route."""
     operation: str = ""
     """`completion`, `chat`, `embedding`, `response`, `infer`, `generate` and so on."""
+    does_inference: bool = True
+    """Experimental: false for a call that costs a server next to nothing, such as a model list. It never queues."""
+    generates_text: bool = False
+    """Experimental: whether a language model will prefill the prompt and decode an answer."""
     model: str = ""
     """The name that the client used."""
     target_model: str = ""
-    """The name that the server will see, after any rewrite."""
+    """The name that the server will see, after any rewrite. Setting it is a rewrite."""
     model_version: str = ""
     stream: bool = False
     max_tokens: int | None = None
@@ -54,6 +74,8 @@ class Request(HeaderEditing):
     """Over all of the request's prompts. An estimate, unless `token_counts` is set."""
     token_counts: tuple[int, ...] | None = None
     """The exact length of each prompt, where it is known."""
+    token_ids: Sequence[int] | None = None
+    """Experimental: the first prompt's tokens, where the client sent them or a tokenizer gave them."""
     cache_salt: str = ""
     has_media: bool = False
     batch_rows: int = 1
@@ -63,13 +85,27 @@ class Request(HeaderEditing):
     fairness_id: str = DEFAULT_FAIRNESS_ID
     profile: str = ""
     """The scheduling profile that is running."""
+    stage: Stage = Stage.SERVE
+    """Experimental: what the running profile's pick will do."""
+    picks: Mapping[str, Sequence[Endpoint]] = field(default_factory=dict)
+    """Experimental: the picks of the profiles that have run so far, best first."""
+    pinned: Endpoint | None = None
+    """Experimental: the endpoint that a `Prober` is testing with this request."""
+    result: SchedulingResult | None = None
+    """Experimental: where the request goes, from the moment that it is booked."""
+    needs_response_body: bool = False
+    """Experimental: set it before the request is sent to see its response's body, even with response bodies off."""
     dry_run: bool = False
-    """True under `epp explain`: nothing is booked or sent, so plugins should remember nothing."""
+    """True under `epp explain` and in a shadow config: nothing is booked or sent, so remember nothing."""
 
     raw_fields: Mapping[str, msgspec.Raw] = field(default_factory=dict)
     """Experimental: the undecoded top-level fields of a JSON body, for parsers to fill."""
     _header_changes: dict[str, str | None] = field(default_factory=dict)
     _slots: dict[Any, Any] = field(default_factory=dict)
+    _parser: BodyParser | None = None
+    _parsed_body: bytes = b""
+    _written_model: str = ""
+    """The name that the body or the path has now."""
 
     @property
     def is_grpc(self) -> bool:
@@ -78,10 +114,60 @@ class Request(HeaderEditing):
 
     def field(self, name: str, default: Any = None) -> Any:
         """Decodes one top-level field of a JSON body."""
-        raw = self.raw_fields.get(name)
+        with unpaused():
+            raw = self.raw_fields.get(name)
         if raw is None:
             return default
         try:
             return msgspec.json.decode(raw)
         except ValueError:  # Text that is not valid Unicode, or a number beyond a float's range.
             return json.loads(bytes(raw).decode(errors="replace"), parse_int=float)
+
+    def set_field(self, name: str, value: Any) -> None:
+        """Sets one top-level field of a JSON body, and leaves every other byte. Later plugins see the new request.
+
+        It raises ValueError if the request has no such body.
+        """
+        if self._parser is None:
+            raise ValueError("no parser knows this request's route, so it has no fields to set")
+        with unpaused():
+            self._parser.set_field(self, name, value)
+            self._apply_edits()
+
+    def _parse(self, parser: BodyParser) -> None:
+        self._parser = parser
+        parser.parse(self)
+        self._parsed_body, self._written_model = self.body, self.model
+
+    def _apply_edits(self) -> None:
+        """Brings the fields in line with a replaced body, and the body in line with a new `target_model`."""
+        if self._parser is None:
+            return
+        if self.body is not self._parsed_body:
+            self._parse_again(self._parser)
+        if self.target_model != self._written_model:
+            self._parser.rewrite_model(self, self.target_model)
+            self.remove_header("accept-encoding")  # The name cannot be put back in a compressed answer.
+            self._written_model = self.target_model
+        self._parsed_body = self.body
+
+    def _parse_again(self, parser: BodyParser) -> None:
+        before, model = {name: getattr(self, name) for name in _READ_FROM_BODY}, self.model
+        for name in before:
+            setattr(self, name, getattr(_BLANK, name))
+        try:
+            parser.parse(self)
+        except Exception:  # A plugin may have translated the body to a format that only the server knows.
+            for name, value in before.items():
+                setattr(self, name, value)
+        else:
+            if self.model != self._written_model:
+                self.target_model = self._written_model = self.model
+        self.model = model
+
+    def _release_body(self) -> None:
+        self.body = self._parsed_body = self.prompt = b""
+        self.raw_fields, self.token_ids = {}, None
+
+
+_BLANK = Request()

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 from epp.api.endpoint import Endpoint
 from epp.api.headers import HeaderEditing
+from epp.api.placement import Outcome, Stage
+
+_GRPC_SERVER_ERRORS = (2, 4, 13, 14, 15)
 
 
 @dataclass(slots=True)
@@ -13,6 +16,8 @@ class SchedulingResult:
     """The profile whose picks receive the request."""
     picks: Mapping[str, Sequence[Endpoint]]
     """Best first, for every profile that ran and picked something."""
+    stages: Mapping[str, Stage] = field(default_factory=dict)
+    """Experimental: the stage of every profile that ran, whether or not it picked something."""
     addresses: list[str] = field(init=False)
     """The destination and its fallbacks, as the proxy will get them. A PreRequest plugin may change them."""
 
@@ -57,8 +62,21 @@ class Response(HeaderEditing):
     aborted: bool = False
     """The exchange is known to have stopped early. With bodies off, a disconnect after the headers does not show."""
     refused: bool = False
-    """The picker answered the client itself after the pick, so the end says nothing about the endpoint."""
+    """The picker or the gateway answered the client itself after the pick, which says nothing about the endpoint."""
+    error_event: bool = False
+    """Experimental: an event stream opened with an error, whatever its status."""
     _header_changes: dict[str, str | None] = field(default_factory=dict)
+
+    @property
+    def outcome(self) -> Outcome:
+        """Experimental: how the exchange ended or, from the response headers on, how it stands so far."""
+        if self.refused:
+            return Outcome.REFUSED
+        if self.status >= 500 or self.error_event or self.grpc_status in _GRPC_SERVER_ERRORS:
+            return Outcome.SERVER_ERROR
+        if self.status >= 400 or self.grpc_status:
+            return Outcome.CLIENT_ERROR
+        return Outcome.ABORTED if self.aborted or not self.status else Outcome.SUCCEEDED
 
     @property
     def is_event_stream(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from epp.api.endpoint import Endpoint
+from epp.api.placement import Stage
 from epp.api.plugin import Plugin
 from epp.api.request import Request
 from epp.api.response import Response, SchedulingResult
@@ -20,6 +21,13 @@ class ProfileHandler(Plugin):
     @abstractmethod
     def schedule(self, request: Request, run: Callable[[str], Sequence[Endpoint]]) -> str:
         """Runs profiles by name, and returns the name of the primary one. `run` gives a profile's picks, if any."""
+
+    def stage_of(self, profile: str) -> Stage | None:
+        """What this profile's pick does when it is not the primary one. It is asked once, at start-up.
+
+        With None the picker guesses: a profile with `encode` in its name encodes, and any other prefills.
+        """
+        return None
 
 
 class Filter(Plugin):

@@ -1,6 +1,8 @@
 """Typed storage for plugins that cannot leak: a value lives on its request or endpoint, and dies with it."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, Generic, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -17,6 +19,8 @@ class Slot(Generic[T]):
 
     def __init__(self, factory: Callable[[Any], T] | None = None) -> None:
         self._factory = factory
+        if (noted := _noted.get()) is not None:
+            noted.append(self)
 
     def __getitem__(self, owner: Owner) -> T:
         slots: dict[Slot[Any], T] = owner._slots
@@ -34,3 +38,16 @@ class Slot(Generic[T]):
     def pop(self, owner: Owner) -> T | None:
         value: T | None = owner._slots.pop(self, None)
         return value
+
+
+_noted: ContextVar[list[Slot[Any]] | None] = ContextVar("noted slots", default=None)
+
+
+@contextlib.contextmanager
+def noting_slots(noted: list[Slot[Any]]) -> Iterator[list[Slot[Any]]]:
+    """Adds to `noted` every slot that is made within it."""
+    token = _noted.set(noted)
+    try:
+        yield noted
+    finally:
+        _noted.reset(token)

@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable
 import uvloop
 
 from epp.api.context import Context
+from epp.api.diagnostics import describe_error
 from epp.api.errors import SetupError
 from epp.api.limits import MIB
 from epp.cli import garbage
@@ -30,7 +31,6 @@ from epp.extproc.processor import Processor
 from epp.extproc.stream import Options
 from epp.extproc.tls import Tls
 from epp.extproc.transport import Listener, Server
-from epp.scheduling.hooks import describe_error
 from epp.state.objectives import Objectives
 from epp.state.pool import Pool
 from epp.telemetry import logs

@@ -5,10 +5,10 @@ import logging
 from collections.abc import Sequence
 
 from epp.api.context import Context
+from epp.api.diagnostics import describe_error
 from epp.api.endpoint import Endpoint
 from epp.api.metrics import Count, Family
 from epp.api.sources import DataSource
-from epp.scheduling.hooks import describe_error
 from epp.state.pool import Pool
 
 log = logging.getLogger(__name__)

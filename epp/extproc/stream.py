@@ -17,6 +17,7 @@ from typing import Protocol
 
 from google.protobuf.message import DecodeError
 
+from epp.api.diagnostics import describe_error
 from epp.api.errors import Reject
 from epp.api.pausing import Pausable
 from epp.extproc import messages, replies
@@ -28,7 +29,6 @@ from epp.extproc.upload import Budget
 from epp.extproc.wiring import Wiring
 from epp.requestcontrol.director import Director
 from epp.requestcontrol.exchange import Exchange
-from epp.scheduling.hooks import describe_error
 
 log = logging.getLogger(__name__)
 

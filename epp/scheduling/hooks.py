@@ -1,24 +1,22 @@
 """Calls into plugins: timed, and contained, so that a plugin's crash costs one request at most."""
 
+import asyncio
 import logging
-import traceback
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, TypeVar
 
+from epp.api.diagnostics import SparseLog, describe_error
 from epp.api.errors import Reject
 from epp.api.metrics import Distribution, Family, Legacy, MetricSet
 from epp.api.plugin import Plugin
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 DURATION_BOUNDS = (0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1)
+CRASHES = (Exception, asyncio.CancelledError, SystemExit, GeneratorExit, BaseExceptionGroup)
+"""All that a hook can raise by its own fault. A cancelled future or a `sys.exit()` must not reach the transport."""
 _LABELS = ("extension_point", "plugin_type", "plugin_name")
-
-
-class BadResult(Exception):
-    """A hook returned something that its role does not allow."""
 
 
 def type_of(plugin: Plugin) -> str:
@@ -47,25 +45,26 @@ class Hooks:
         )
         self._errors = metrics.counter("epp_plugin_errors_total", "Hooks that raised or returned nonsense.", _LABELS)
         self._timers = _Timers(durations)
+        self.log = SparseLog(logging.getLogger(__name__))
 
     def required(self, point: str, plugin: Plugin, hook: Callable[..., T], *args: Any) -> T:
-        """A hook that the request cannot do without. Its crash is a 500, never the client's mistake."""
+        """Calls a hook that the request cannot do without. Its crash is a 500, never the client's mistake."""
         started = perf_counter()
         try:
             return hook(*args)
         except Reject:
             raise
-        except Exception as error:
+        except CRASHES as error:
             raise self.failed(point, plugin, error) from None
         finally:
             self._timers[point, plugin].observe(perf_counter() - started)
 
     def optional(self, point: str, plugin: Plugin, hook: Callable[..., T], *args: Any) -> T | None:
-        """A hook whose failure is counted and passed over."""
+        """Calls a hook whose failure is counted and passed over."""
         started = perf_counter()
         try:
             return hook(*args)
-        except Exception as error:
+        except CRASHES as error:
             self.failed(point, plugin, error)
             return None
         finally:
@@ -75,17 +74,6 @@ class Hooks:
         """Counts and logs a failure, and returns the refusal for it."""
         errors = self._errors[point, type_of(plugin), plugin.name]
         errors.add()
-        count = int(errors.value)
-        if count & (count - 1) == 0:  # The 1st, 2nd, 4th and so on: a plugin may fail on every request.
-            details = {"plugin": plugin.name, "hook": point, "failures": count, **describe_error(error)}
-            log.error("a plugin failed", extra=details)
+        facts = {"plugin": plugin.name, "hook": point, "failures": int(errors.value), **describe_error(error)}
+        self.log.log(logging.ERROR, "a plugin failed", (point, plugin.name), **facts)
         return Reject(f"plugin {plugin.name!r} failed in {point}", 500)
-
-
-def describe_error(error: BaseException) -> dict[str, str]:
-    """What failed and where, without the exception's own text, which may quote a prompt."""
-    frames = traceback.extract_tb(error.__traceback__)
-    return {
-        "error": str(error) if isinstance(error, BadResult) else type(error).__name__,
-        "stack": " < ".join(f"{frame.filename}:{frame.lineno} {frame.name}" for frame in reversed(frames)),
-    }

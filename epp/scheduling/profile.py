@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from epp.api.endpoint import Endpoint
-from epp.api.errors import Reject, busy, no_endpoints
+from epp.api.errors import BadResult, Reject, busy, no_endpoints
 from epp.api.request import Request
 from epp.api.roles import Filter, Picker, Scorer
-from epp.scheduling.hooks import BadResult, Hooks
+from epp.scheduling.hooks import Hooks
 from epp.scheduling.record import Narrowing, ProfileRecord, Scoring
 
 

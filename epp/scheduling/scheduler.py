@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from epp.api.endpoint import Endpoint
-from epp.api.errors import Reject
+from epp.api.errors import BadResult, Reject
 from epp.api.experimental_roles import Steerer
 from epp.api.request import Request
 from epp.api.response import SchedulingResult
 from epp.api.roles import ProfileHandler
-from epp.scheduling.hooks import BadResult, Hooks
+from epp.scheduling.hooks import Hooks
 from epp.scheduling.profile import Profile
 from epp.scheduling.record import Narrowing, ProfileRecord, Record
 

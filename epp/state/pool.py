@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from epp.api.endpoint import Endpoint, ServerMetrics
+from epp.api.endpoint import Endpoint, Health, ServerMetrics
+from epp.api.slot import Slot
+
+_HEALTH_REPORTS: Slot[dict[str, Health]] = Slot(lambda _: {})
 
 
 class Pool:
@@ -13,8 +16,12 @@ class Pool:
         """Whether discovery has loaded the pool. It may be ready and empty."""
         self.endpoints: Sequence[Endpoint] = ()
         self.by_address: Mapping[str, Endpoint] = {}
+        self.healthy: Sequence[Endpoint] = ()
+        """The very same object as `endpoints` while all are healthy, so that a pick need not look at each."""
         self.on_added: list[Callable[[Endpoint], object]] = []
         self.on_removed: list[Callable[[Endpoint], object]] = []
+        self.on_scraped: list[Callable[[Endpoint], object]] = []
+        """Called when an endpoint's metrics are renewed or expire."""
         self.on_booked: list[Callable[[], None]] = []
         self.on_change: list[Callable[[], None]] = []
         """Called when capacity may have changed: on new members, new metrics and released load."""
@@ -40,6 +47,7 @@ class Pool:
                 added.append(found)
         self.by_address = members
         self.endpoints = tuple(members.values())
+        self._sort_by_health()
         self.ready = True
         for endpoints, listeners in ((departed.values(), self.on_removed), (added, self.on_added)):
             for endpoint in endpoints:
@@ -56,11 +64,23 @@ class Pool:
         endpoint.metrics = metrics
         endpoint.scraped_at = now
         endpoint._in_flight_at_scrape = endpoint.in_flight
-        self.changed()
+        self._scraped(endpoint)
 
     def expire_metrics(self, endpoint: Endpoint) -> None:
         endpoint.metrics = None
-        self.changed()
+        self._scraped(endpoint)
+
+    def report_health(self, endpoint: Endpoint, health: Health, reporter: str) -> None:
+        reports = _HEALTH_REPORTS[endpoint]
+        reports[reporter] = health
+        if (worst := max(reports.values())) is not endpoint.health:
+            endpoint.health = worst
+            self._sort_by_health()
+            self.changed()
+
+    def health_reports(self, endpoint: Endpoint) -> dict[str, Health]:
+        """Who thinks ill of the endpoint, and how ill."""
+        return {reporter: health for reporter, health in _HEALTH_REPORTS[endpoint].items() if health}
 
     def note_pressure(self) -> None:
         for listener in self.on_pressure:
@@ -73,3 +93,12 @@ class Pool:
     def changed(self) -> None:
         for listener in self.on_change:
             listener()
+
+    def _scraped(self, endpoint: Endpoint) -> None:
+        for listener in self.on_scraped:
+            listener(endpoint)
+        self.changed()
+
+    def _sort_by_health(self) -> None:
+        healthy = tuple(endpoint for endpoint in self.endpoints if not endpoint.health)
+        self.healthy = self.endpoints if len(healthy) == len(self.endpoints) else healthy

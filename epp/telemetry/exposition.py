@@ -9,8 +9,8 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, GCCollector, Metric, ProcessCollector, generate_latest
 
+from epp.api.diagnostics import describe_error
 from epp.api.metrics import Count, Distribution, Family, Gauge, LabelValues, Legacy, MetricSet
-from epp.scheduling.hooks import describe_error
 
 log = logging.getLogger(__name__)
 

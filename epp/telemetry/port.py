@@ -11,9 +11,9 @@ from functools import partial
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from epp.api.diagnostics import describe_error
 from epp.api.errors import SetupError
 from epp.requestcontrol.director import Director
-from epp.scheduling.hooks import describe_error
 from epp.telemetry import request_log
 from epp.telemetry.access import Authorize, token_check
 from epp.telemetry.explanations import Explanations

@@ -10,12 +10,12 @@ import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from epp.api.context import Context
+from epp.api.diagnostics import describe_error
 from epp.api.experimental_roles import Shared
 from epp.datalayer.peers import messages
 from epp.datalayer.peers.load import PeerLoad
 from epp.datalayer.peers.store import BEGINNING, Entry, Store, order
 from epp.datalayer.peers.topic import Topic
-from epp.scheduling.hooks import describe_error
 from epp.state.pool import Pool
 
 log = logging.getLogger(__name__)

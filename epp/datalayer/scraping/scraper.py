@@ -9,6 +9,7 @@ from random import Random
 from typing import Any, TypeVar
 
 from epp.api.context import Context
+from epp.api.diagnostics import describe_error
 from epp.api.endpoint import Endpoint, ServerMetrics
 from epp.api.errors import SetupError
 from epp.api.metrics import LabelValues
@@ -23,7 +24,6 @@ from epp.datalayer.scraping.server import ModelServer
 from epp.datalayer.sources.metrics import MetricsExtractor, MetricsSource
 from epp.datalayer.sources.models import ModelsExtractor, ModelsSource
 from epp.datalayer.watching import watch_pool
-from epp.scheduling.hooks import describe_error
 from epp.state.pool import Pool
 
 log = logging.getLogger(__name__)

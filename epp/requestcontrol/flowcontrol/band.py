@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 
+from epp.api.errors import BadResult
 from epp.api.experimental_roles import FairnessPolicy, OrderingPolicy
 from epp.api.metrics import OVERFLOW
 from epp.api.request import Request
-from epp.scheduling.hooks import BadResult, Hooks
+from epp.scheduling.hooks import Hooks
 
 MAX_FLOWS = 1000
 """In one band at one time. Further tenants share one flow."""
