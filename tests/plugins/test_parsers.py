@@ -77,6 +77,37 @@ def test_what_is_plainly_wrong_is_400_with_the_cause(body, cause):
     assert refusal.value.status == 400
 
 
+def ids_tensor(*more):
+    return {"inputs": [{"name": "input_ids", "datatype": "INT64", "shape": [1, 2], "data": [[5, 6]]}, *more]}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "infers", "generates"),
+    [
+        ("/v1/chat/completions", {"messages": USER}, True, True),
+        ("/v1/chat/completions/render", {"messages": USER}, False, False),
+        ("/v1/messages/count_tokens", {"messages": USER}, False, False),
+        ("/v1/embeddings", {"input": "a"}, True, False),
+        ("/v2/models/m/generate", {"text_input": "a"}, True, True),
+        ("/v2/models/bert/infer", ids_tensor(), True, False),
+        (
+            "/v2/models/llm/infer",
+            ids_tensor({"name": "max_tokens", "datatype": "INT32", "shape": [1], "data": [9]}),
+            True,
+            True,
+        ),
+    ],
+)
+def test_what_work_a_request_asks_for(path, body, infers, generates):
+    request = make_request(body, path=path)
+    assert (request.does_inference, request.generates_text) == (infers, generates)
+
+
+def test_the_first_prompts_ids_are_on_the_request():
+    assert list(make_request({"prompt": [[1, 2], [3]]}).token_ids) == [1, 2]
+    assert make_request({"prompt": "text"}).token_ids is None
+
+
 def test_only_posts_of_json_are_parsed():
     assert make_request(method="GET", path="/v1/responses").protocol == ""
     assert make_request(b"--x", path="/v1/audio/transcriptions").protocol == ""

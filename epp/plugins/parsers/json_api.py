@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import ClassVar
+from typing import Any, ClassVar
 from urllib.parse import unquote
 
 import epp
@@ -17,6 +17,7 @@ MAX_SETTING_BYTES = 65_536
 """A longer model name or setting is no real one, and is refused."""
 
 _LEGIBLE_CODINGS = ("", "identity", *compression.CODINGS)
+_GENERATING = ("completion", "chat", "response", "generate")
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,7 @@ class Route:
     """Only what no server could do without: the rest is the server's to judge."""
     limit_fields: tuple[str, ...] = ("max_tokens",)
     """The first that is set limits the output. A server ignores another route's."""
+    does_inference: bool = True
 
 
 class JsonApiParser(Parser):
@@ -43,6 +45,8 @@ class JsonApiParser(Parser):
     def parse(self, request: epp.Request) -> None:
         route = self.routes[self._suffix(request.path)]
         request.protocol, request.operation = self.protocol, route.operation
+        request.does_inference = route.does_inference
+        request.generates_text = route.does_inference and route.operation in _GENERATING
         if not request.body and not route.needs_one_of:
             return
         try:
@@ -68,9 +72,14 @@ class JsonApiParser(Parser):
 
     def rewrite_model(self, request: epp.Request, name: str) -> None:
         if request.raw_fields:
-            plain = self._plain(request)
-            spliced = rawjson.set_field(plain, "model", name)
-            request.body = spliced if plain is request.body else compression.compress_like(request.body, spliced)
+            self.set_field(request, "model", name)
+
+    def set_field(self, request: epp.Request, name: str, value: Any) -> None:
+        if not request.raw_fields:
+            raise ValueError("the body is not JSON that the picker can read, so it has no fields to set")
+        plain = self._plain(request)
+        spliced = rawjson.set_field(plain, name, value)
+        request.body = spliced if plain is request.body else compression.compress_like(request.body, spliced)
 
     def response_filter(self, request: epp.Request, response: epp.Response) -> ResponseFilter | None:
         usage = UsageReader(response)

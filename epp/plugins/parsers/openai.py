@@ -1,6 +1,7 @@
 """The OpenAI API."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import ClassVar
 
 from epp.plugins.parsers.json_api import JsonApiParser, Route
@@ -17,11 +18,11 @@ class OpenAiParser(JsonApiParser):
     implicit = True
     protocol = "openai"
     routes: ClassVar[Mapping[str, Route]] = {
-        "/chat/completions/render": _CHAT,
-        "/completions/render": _COMPLETION,
+        "/chat/completions/render": replace(_CHAT, does_inference=False),
+        "/completions/render": replace(_COMPLETION, does_inference=False),
         "/images/generations": Route("image", ("prompt",)),
         "/chat/completions": _CHAT,
-        "/conversations": Route("conversation", ("items",)),
+        "/conversations": Route("conversation", ("items",), does_inference=False),
         "/completions": _COMPLETION,
         "/embeddings": Route("embedding", ("input", "messages"), ("input", "messages", "content", "prompt")),
         "/responses": Route("response", ("tools", "instructions", "input"), limit_fields=("max_output_tokens",)),

@@ -23,7 +23,7 @@ class AnthropicParser(JsonApiParser):
     implicit = True
     protocol = "anthropic"
     routes: ClassVar[Mapping[str, Route]] = {
-        "/v1/messages/count_tokens": Route("count-tokens", (), needs_one_of=("messages",)),
+        "/v1/messages/count_tokens": Route("count-tokens", (), needs_one_of=("messages",), does_inference=False),
         "/v1/messages": Route("chat", ("tools", "system", "messages"), needs_one_of=("messages",)),
     }
 

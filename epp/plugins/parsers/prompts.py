@@ -34,7 +34,7 @@ def read_prompt(request: epp.Request, *names: str) -> None:
     parts = [_content(request, raw) for name in names if (raw := request.raw_fields.get(name)) is not None]
     request.prompt = b"".join(parts)
     if len(parts) > 1:
-        request.token_counts = None
+        request.token_counts = request.token_ids = None
     request.prompt_tokens = -(-len(request.prompt) // BYTES_PER_TOKEN)
 
 
@@ -50,7 +50,7 @@ def _content(request: epp.Request, raw: msgspec.Raw) -> bytes | memoryview:
             if punctuation.more_than(_MAX_TOKEN_IDS, text, b",") or punctuation.more_than(_MAX_PARTS, text, b"["):
                 return text
             prompts = [_ids(row) for row in (_decode_rows(raw) if match[0].count(b"[") > 1 else [raw])]
-            request.token_counts = tuple(map(len, prompts))
+            request.token_ids, request.token_counts = prompts[0], tuple(map(len, prompts))
             return b"".join(prompts)
         if b'"type"' in text and not _has_too_many_parts(text):
             value = msgspec.json.decode(raw)

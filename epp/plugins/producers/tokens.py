@@ -89,5 +89,5 @@ class TokenProducer(RequestHeaders, Preparer, Background):
         prompts = [array("I", item.token_ids) for item in (rendered if isinstance(rendered, list) else [rendered])]
         request.token_counts = tuple(map(len, prompts))
         request.prompt_tokens = sum(request.token_counts)
-        if not request.has_media:  # Different images render as the same placeholder tokens.
-            request.prompt = b"".join(prompts)
+        if prompts and not request.has_media:  # Different images render as the same placeholder tokens.
+            request.token_ids = prompts[0]

@@ -55,6 +55,7 @@ class OipParser(Parser):
             request.operation = "options"
         elif route.body is not Body.UNREAD and (request.body or not route.grpc):
             self._read_body(request, route)
+        request.does_inference = request.operation in _INFERENCE
 
     def rewrite_model(self, request: epp.Request, name: str) -> None:
         if not request.model:
@@ -97,6 +98,7 @@ class OipParser(Parser):
         if route.operation not in _INFERENCE:
             return
         PAYLOAD[request] = reading.payload
+        request.generates_text = route.operation == "generate"
         tensors = reading.payload.tensors or []
         if tensors and tensors[0].shape and not tensors[0].length_as_shape:
             request.batch_rows = min(max(1, tensors[0].shape[0]), _MAX_ROWS)
@@ -107,11 +109,12 @@ class OipParser(Parser):
         for tensor in tensors:
             if tensor.name in self.params.token_id_tensors:
                 _read_token_ids(request, tensor)
+                request.generates_text |= request.max_tokens is not None  # An encoder, such as BERT, takes ids too.
 
     def _read_text(self, request: epp.Request, values: dict[str, Any]) -> None:
         for name in self.params.prompt_tensors:
             if isinstance(prompt := values.get(name), bytes):
-                request.prompt = prompt[:_MAX_PROMPT_BYTES]
+                request.prompt, request.generates_text = prompt[:_MAX_PROMPT_BYTES], True
                 request.prompt_tokens = -(-len(prompt) // BYTES_PER_TOKEN)
                 break
         for name in self.params.max_tokens_tensors:
