@@ -12,11 +12,13 @@ class EngineTraits:
     """It has TorchServe's own routes, and serves the Open Inference Protocol under TorchServe's gRPC service name."""
     batches_by_request: bool = False
     """Its batch size counts requests, however many rows each has."""
+    model_config: bool = True
+    """It may serve Triton's `/v2/models/NAME/config`, which tells a model's batching and optional inputs."""
 
 
 ORDINARY = EngineTraits()
 
 TRAITS: Mapping[str, EngineTraits] = {
-    "mlserver": EngineTraits(batches_by_request=True),
+    "mlserver": EngineTraits(batches_by_request=True, model_config=False),
     "torchserve": EngineTraits(torchserve_api=True, batches_by_request=True),
 }

@@ -140,10 +140,7 @@ class App:
             port=flags.model_server_metrics_port,
             insecure_skip_verify=flags.model_server_metrics_https_insecure_skip_verify,
         )
-        defaults, proxy = self.config.data_layer.inject_defaults, self.discovery.proxy
-        scraping = scraper.Scraper(
-            self.pool, self.context, plugins.all, settings, inject_defaults=defaults, proxy=proxy
-        )
+        scraping = scraper.Scraper(self.pool, self.context, plugins.all, settings, proxy=self.discovery.proxy)
         self.supervise("scraping", scraping.run)
 
         if url := flags.state_url or os.environ.get("EPP_STATE_URL"):

@@ -29,7 +29,7 @@ _SECTIONS = {
     "Filters": {"Filter", "Screener", "Steerer"},
     "Pickers": {"Picker"},
     "Parsers and validators": {"Parser", "Validator"},
-    "Data layer": {"DataLayer"},
+    "Data layer": {"DataLayer", "DataSource"},
 }
 _OTHERS = "Producers and other hooks"
 

@@ -28,28 +28,22 @@ async def watch_pool(pool: Pool, sources: Sequence[DataSource]) -> None:
     tasks: dict[Endpoint, list[asyncio.Task[None]]] = {}
 
     def start(endpoint: Endpoint) -> None:
-        tasks[endpoint] = [asyncio.create_task(_keep_watching(source, endpoint)) for source in sources]
-        running.update(tasks[endpoint])
-        for task in tasks[endpoint]:
-            task.add_done_callback(running.discard)
+        tasks[endpoint] = [group.create_task(_keep_watching(source, endpoint)) for source in sources]
 
     def stop(endpoint: Endpoint) -> None:
         for task in tasks.pop(endpoint):
             task.cancel()
 
-    running: set[asyncio.Task[None]] = set()
-    for endpoint in pool.endpoints:
-        start(endpoint)
-    pool.on_added.append(start)
-    pool.on_removed.append(stop)
-    try:
-        await asyncio.Event().wait()
-    finally:
-        pool.on_added.remove(start)
-        pool.on_removed.remove(stop)
-        for endpoint in list(tasks):
-            stop(endpoint)
-        await asyncio.gather(*running, return_exceptions=True)
+    async with asyncio.TaskGroup() as group:
+        for endpoint in pool.endpoints:
+            start(endpoint)
+        pool.on_added.append(start)
+        pool.on_removed.append(stop)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            pool.on_added.remove(start)
+            pool.on_removed.remove(stop)
 
 
 async def _keep_watching(source: DataSource, endpoint: Endpoint) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from ipaddress import IPv4Address
 
 from epp.api.endpoint import Endpoint, ServerMetrics
-from epp.datalayer.scraping.cadence import Cadence
+from epp.datalayer.scraping.backoff import IdleBackoff
 from epp.simulation.engine import Engine, EngineSpec
 from epp.simulation.workloads import BLOCK_TOKENS
 from epp.state.pool import Pool
@@ -13,18 +13,26 @@ _REPORTED_BLOCK_TOKENS = 16
 
 
 class Fleet:
-    def __init__(self, specs: Sequence[EngineSpec], pool: Pool, lull: float, tick: float) -> None:
+    def __init__(self, specs: Sequence[EngineSpec], pool: Pool, idle: float, tick: float) -> None:
         self._pool = pool
         self.engines = {_endpoint(n): Engine(spec, block_tokens=BLOCK_TOKENS) for n, spec in enumerate(specs)}
-        self._cadences = {endpoint: Cadence(endpoint, n, lull, tick) for n, endpoint in enumerate(self.engines)}
+        self._backoffs = {endpoint: IdleBackoff(endpoint, n, idle, tick) for n, endpoint in enumerate(self.engines)}
+        self._under_pressure = False
+        pool.on_pressure.append(self._note_pressure)
         pool.replace(self.engines)
 
     def scrape(self, now: float) -> None:
         """Reads the pods that the picker's scraper would."""
-        for endpoint, cadence in self._cadences.items():
-            if not cadence.rests(now):
+        under_pressure, self._under_pressure = self._under_pressure, False
+        for endpoint, backoff in self._backoffs.items():
+            if under_pressure:
+                backoff.reset()
+            if not backoff.is_idle(now):
                 self._pool.record_metrics(endpoint, _page(self.engines[endpoint]), now)
-                cadence.saw_page(now)
+                backoff.saw_page(now)
+
+    def _note_pressure(self) -> None:
+        self._under_pressure = True
 
 
 def _page(engine: Engine) -> ServerMetrics:

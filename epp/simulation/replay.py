@@ -12,7 +12,7 @@ from epp.api.errors import Reject
 from epp.api.request import BYTES_PER_TOKEN
 from epp.config.build import build_director
 from epp.config.schema import PickerConfig
-from epp.datalayer.scraping.cadence import CALM_PAGES, INTERVAL_SECONDS, STALE_SECONDS, lull_seconds
+from epp.datalayer.scraping.backoff import INTERVAL_SECONDS, QUIET_PAGES, STALE_SECONDS, idle_interval
 from epp.datalayer.sources.metrics import MetricsSource
 from epp.requestcontrol.exchange import Exchange
 from epp.simulation.engine import EngineSpec, Job
@@ -57,11 +57,11 @@ class _Replay:
         configured = next((plugin.params.interval for plugin in plugins if isinstance(plugin, MetricsSource)), 0)
         steady = configured or scenario.scrape_interval
         self._interval = steady or INTERVAL_SECONDS
-        lull = 0.0 if steady else lull_seconds(STALE_SECONDS, plugins)
-        self._lead = lull and lull + CALM_PAGES * self._interval
+        idle = 0.0 if steady else idle_interval(STALE_SECONDS, plugins)
+        self._lead = idle and idle + QUIET_PAGES * self._interval
         """How long before a request the scrapes of an idle fleet start to bear on it."""
-        self._longest_unscraped = 0 if lull else _LONGEST_UNSCRAPED  # Each page bears on when the next is read.
-        self._fleet = Fleet(scenario.pods, pool, lull, self._interval)
+        self._longest_unscraped = 0 if idle else _LONGEST_UNSCRAPED  # Each page bears on when the next is read.
+        self._fleet = Fleet(scenario.pods, pool, idle, self._interval)
         self._pod_numbers = {endpoint: number for number, endpoint in enumerate(self._fleet.engines)}
         self._outcome = Outcome(pods=len(scenario.pods))
         self._finished: asyncio.Future[None] = self._loop.create_future()

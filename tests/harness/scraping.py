@@ -9,14 +9,19 @@ from tests.harness.inprocess import make_director
 
 @contextlib.asynccontextmanager
 async def scraping(endpoints, *plugins, proxy=None, inject_defaults=True, context=None, **settings):
-    """Yields the scraper. `plugins` are YAML, and `context` may give `limits`."""
+    """Yields the scraper, paced as in production. `plugins` are YAML, and `context` may give `limits`."""
     listed = ", ".join(("{type: queue-scorer}", *plugins))
     config = f"{{plugins: [{listed}], dataLayer: {{injectDefaults: {str(inject_defaults).lower()}}}}}"
     director = make_director(config, endpoints, **(context or {}))
-    settings = Settings(**{"interval": 0.01, "steady": True, "staleness": 60, "cpu_budget": 10} | settings)
-    scraper = Scraper(
-        director.pool, director.context, director.plugins.all, settings, inject_defaults=inject_defaults, proxy=proxy
-    )
+    settings = Settings(**{"interval": 0.01, "staleness": 60, "cpu_budget": 10} | settings)
+    async with running(
+        Scraper(director.pool, director.context, director.plugins.all, settings, proxy=proxy)
+    ) as scraper:
+        yield scraper
+
+
+@contextlib.asynccontextmanager
+async def running(scraper):
     task = asyncio.create_task(scraper.run())
     try:
         yield scraper

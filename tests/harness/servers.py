@@ -11,7 +11,7 @@ from pathlib import Path
 
 import httpx
 
-from epp.datalayer.scraping.server import HTTP_PORT_LABEL, MANAGEMENT_PORT_LABEL, METRICS_PORT_LABEL
+from epp.datalayer.scraping.ports import HTTP_PORT_LABEL, MANAGEMENT_PORT_LABEL, METRICS_PORT_LABEL
 from tests.harness.processes import Process, free_port, listening
 from tests.harness.tools import ROOT, python_environment
 

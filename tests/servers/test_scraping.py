@@ -90,5 +90,5 @@ async def test_default_ports_need_no_labels_and_torchserve_takes_its_key(tmp_pat
 
         keyless = endpoint_of(a)
         async with scraping([keyless]) as scraper:
-            await eventually(lambda: keyless.engine and scraper.poll_errors["models-data-source",].value)
+            await eventually(lambda: keyless.engine and scraper.poller.poll_errors["models-data-source",].value)
         assert (keyless.engine, keyless.models) == ("torchserve", None)

@@ -74,6 +74,10 @@ class Repository:
     now: Callable[[], float]
     _details: dict[str, tuple[float, ModelInfo]] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        """Starts from what was known before a reload, since details are read only a few at a time."""
+        self._details = {name: (0.0, info) for name, info in (self.link.endpoint.models or {}).items()}
+
     async def server_name(self, port: int) -> str:
         try:
             return (await _get(self.link, port, "/v2", _Named)).name
@@ -115,7 +119,7 @@ class Repository:
         path = f"/v2/models/{quote(name, safe='')}"
         tensors = (await _get(self.link, port, path, _Metadata)).inputs or ()
         config = None
-        if self.link.endpoint.engine != "mlserver":
+        if self.link.endpoint.traits.model_config:
             try:
                 config = await _get(self.link, port, f"{path}/config", _TritonConfig)
             except Absent:

@@ -14,7 +14,7 @@ from yarl import URL
 from epp.api.endpoint import Endpoint, join_address
 from epp.api.errors import SetupError
 from epp.datalayer.scraping.errors import Absent, ScrapeError, Unavailable, Unreachable
-from epp.datalayer.sources.http import HttpParams
+from epp.datalayer.scraping.params import HttpParams
 
 Proxy = Callable[[Endpoint, str, str, int, str, bytes | None, int], Awaitable[tuple[int, bytes]]]
 """(endpoint, method, scheme, port, path, body, max_bytes) -> (status, body)"""

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 OVERHEAD = 1.35
-"""Reading sockets, parsing HTTP and waking the event loop happen outside the steps that a `Meter` times."""
+"""Reading sockets, parsing HTTP and waking the event loop happen outside the steps that a `CpuMeter` times."""
 TICK_SECONDS = 0.05
 
 
@@ -21,13 +21,13 @@ def tick_for(interval: float) -> float:
 
 
 def on_a_tick(seconds: float, now: float, tick: float) -> float:
-    """Rounds a rest so that scrapes wake together. One that wakes alone, to cold CPU caches, costs twice as much."""
+    """Rounds a wait so that scrapes wake together. One that wakes alone, to cold CPU caches, costs twice as much."""
     if not tick or seconds < tick:
         return seconds
     return round((now + seconds) / tick) * tick - now
 
 
-class Meter:
+class CpuMeter:
     """The usual CPU cost of one job. A median, so that a garbage collection or a TLS handshake does not stall it."""
 
     def __init__(self) -> None:
@@ -64,12 +64,10 @@ class Meter:
 class Allowance:
     """One endpoint's part of the budget, which its jobs share."""
 
-    def __init__(self, share: Callable[[], float], now: Callable[[], float]) -> None:
-        self._share, self._now = share, now
+    def __init__(self) -> None:
         self._paid_at = 0.0
 
-    def spend(self, cost: float) -> float:
-        """Returns the seconds until everything spent so far has been earned back."""
-        now = self._now()
-        self._paid_at = max(self._paid_at, now) + cost / self._share()
+    def spend(self, cost: float, share: float, now: float) -> float:
+        """Returns the seconds until everything spent so far has been earned back, at `share` of a core."""
+        self._paid_at = max(self._paid_at, now) + cost / share
         return self._paid_at - now

@@ -10,22 +10,19 @@ from epp.datalayer.scraping.catalog import Catalog
 from epp.datalayer.scraping.client import Link
 from epp.datalayer.scraping.engines import METRICS_PATH, Engine, Ports
 from epp.datalayer.scraping.errors import Absent, ScrapeError, Unreachable, Unreadable
-from epp.datalayer.sources.metrics import MetricsExtractor, MetricsParams
-
-METRICS_PORT_LABEL = "inference-epp/metrics-port"
-HTTP_PORT_LABEL = "inference-epp/http-port"
-MANAGEMENT_PORT_LABEL = "inference-epp/management-port"
+from epp.datalayer.scraping.ports import HTTP_PORT_LABEL, MANAGEMENT_PORT_LABEL, METRICS_PORT_LABEL, labelled_port
+from epp.datalayer.sources.extractor import MetricsExtractor
 
 
 class ModelServer:
-    def __init__(
-        self, link: Link, params: MetricsParams, extractor: MetricsExtractor, now: Callable[[], float]
-    ) -> None:
+    """One endpoint's server. `port` and `path` are where the config puts the metrics page; the port may be 0."""
+
+    def __init__(self, link: Link, extractor: MetricsExtractor, port: int, path: str, now: Callable[[], float]) -> None:
         self.link, self.endpoint = link, link.endpoint
-        self._params, self._extractor = params, extractor
+        self._extractor, self._port, self._path = extractor, port, path
         self._repository = catalog.Repository(link, now)
         self.engine: Engine | None = None
-        self._recognised: Engine | None = None
+        self._recognised = extractor.engines.get(self.endpoint.engine)  # Known from before a reload.
         self._page_at: tuple[int, str] | None = None
         self._in_doubt = False
         self._read_label()
@@ -84,10 +81,10 @@ class ModelServer:
                 failure = error
         raise failure
 
-    def http_port(self) -> int:
+    def _http_port(self) -> int:
         """The pool's target port, unless that is the gRPC one."""
         defaults = self.engine.default_ports(self.endpoint.port) if self.engine else None
-        return self._labelled_port(HTTP_PORT_LABEL) or (defaults.http if defaults else self.endpoint.port)
+        return labelled_port(self.endpoint, HTTP_PORT_LABEL) or (defaults.http if defaults else self.endpoint.port)
 
     def _read_label(self) -> None:
         """It may change while the pod lives."""
@@ -106,11 +103,11 @@ class ModelServer:
         return [ports for engine in self._candidates() if (ports := engine.default_ports(self.endpoint.port))]
 
     def _stated_metrics_port(self) -> int:
-        return self._labelled_port(METRICS_PORT_LABEL) or self._params.port
+        return labelled_port(self.endpoint, METRICS_PORT_LABEL) or self._port
 
     def _places(self) -> list[tuple[int, str]]:
         """Where the page may be, likeliest first."""
-        stated, path = self._stated_metrics_port(), self._params.path
+        stated, path = self._stated_metrics_port(), self._path
         paths = [engine.path for engine in self._candidates()] if path == METRICS_PATH else [path]
         places = [(stated or self._own_port(), each) for each in sorted(paths, key=lambda each: each != path)]
         if not stated:
@@ -118,7 +115,7 @@ class ModelServer:
         return list(dict.fromkeys(places))
 
     def _own_port(self) -> int:
-        return self._labelled_port(HTTP_PORT_LABEL) or self.endpoint.port
+        return labelled_port(self.endpoint, HTTP_PORT_LABEL) or self.endpoint.port
 
     def _engine_of(self, page: bytes, port: int) -> Engine:
         guessed = port not in (self._stated_metrics_port(), self._own_port())
@@ -131,7 +128,7 @@ class ModelServer:
         return engine
 
     async def _read_repository(self) -> Catalog:
-        port = self.http_port()
+        port = self._http_port()
         found = await self._repository.read(port)
         if self.engine is None:
             named = self._extractor.engines.get(await self._repository.server_name(port))
@@ -140,15 +137,9 @@ class ModelServer:
 
     def _management_port(self) -> int:
         defaults = (ports.management for ports in self._default_ports())
-        return self._labelled_port(MANAGEMENT_PORT_LABEL) or max(defaults, default=0)
+        return labelled_port(self.endpoint, MANAGEMENT_PORT_LABEL) or max(defaults, default=0)
 
     async def _read_management(self, port: int) -> Catalog:
         found = await catalog.read_torchserve(self.link, port)
         self._recognise(self._extractor.engines["torchserve"])
         return found
-
-    def _labelled_port(self, label: str) -> int:
-        text = self.endpoint.labels.get(label, "")
-        if text and not (text.isdecimal() and len(text) <= 5 and 0 < int(text) < 65536):
-            raise ScrapeError(f"the label {label} is not a port")
-        return int(text or 0)

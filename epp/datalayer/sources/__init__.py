@@ -1,1 +1,1 @@
-"""Data sources and extractors: plugins that configure the data layer. Internal: nothing here is a public API."""
+"""Data sources and extractors: the plugins that feed the pool. Internal: nothing here is a public API."""

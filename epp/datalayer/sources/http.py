@@ -1,34 +1,20 @@
-"""The parameters that every source read over HTTP has."""
+"""The base of the built-in sources that read over HTTP."""
 
-from typing import Annotated, Literal, Self
-
-from pydantic import AfterValidator, Field, model_validator
-
-from epp.api.plugin import Params
-
-UrlPath = Annotated[str, AfterValidator(lambda path: "/" + path.removeprefix("/"))]
+from epp.api.endpoint import Endpoint
+from epp.api.sources import DataSource
+from epp.datalayer.scraping.client import Access, Link
+from epp.datalayer.scraping.params import HttpParams
+from epp.datalayer.scraping.polling import Poller
 
 
-class HttpParams(Params):
-    scheme: Literal["http", "https"] = "http"
-    port: int = Field(default=0, ge=0, le=65535)
-    """0 is the endpoint's own port."""
-    insecure_skip_verify: bool = True
-    """With https, accept any certificate. Giving `caCertPath` turns this off, unless it is set too."""
-    ca_cert_path: str = ""
-    client_cert_path: str = ""
-    client_key_path: str = ""
-    token_file: str = ""
-    """A file with a bearer token, or TorchServe's key_file.json. `{pod}` stands for the pod's name."""
+class HttpSource(DataSource):
+    params: HttpParams
 
-    @model_validator(mode="after")
-    def _key_has_a_certificate(self) -> Self:
-        if self.client_key_path and not self.client_cert_path:
-            raise ValueError("clientKeyPath needs clientCertPath")
-        return self
+    def connect(self, poller: Poller) -> None:
+        """Loads certificates, which `setup` may not. The scraper calls it before it watches any endpoint."""
+        self.poller = poller
+        self._access = Access(self.params)
 
-    @property
-    def verifies(self) -> bool:
-        if self.ca_cert_path and "insecure_skip_verify" not in self.model_fields_set:
-            return True
-        return not self.insecure_skip_verify
+    def link(self, endpoint: Endpoint) -> Link:
+        poller = self.poller
+        return Link(endpoint, poller.session, self._access, self.context.limits.metrics_page_bytes, poller.proxy)

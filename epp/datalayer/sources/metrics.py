@@ -1,19 +1,29 @@
-"""The plugins that say where model servers' metrics are, and what they are called."""
+"""The source that reads model servers' metrics pages, and their own model lists."""
 
+import asyncio
+import itertools
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import AfterValidator, Field, ValidationError
+from pydantic import Field, ValidationError
 
-from epp.api import plugin
-from epp.api.endpoint import Endpoint
+from epp.api.endpoint import Endpoint, ServerMetrics
 from epp.api.errors import SetupError
 from epp.api.units import Duration
-from epp.datalayer.scraping.engines import BUILT_IN, METRICS_PATH, Engine
-from epp.datalayer.scraping.page import Series
-from epp.datalayer.sources.http import HttpParams, UrlPath
+from epp.datalayer.scraping import polling
+from epp.datalayer.scraping.backoff import IdleBackoff
+from epp.datalayer.scraping.engines import METRICS_PATH
+from epp.datalayer.scraping.model_lists import ModelList
+from epp.datalayer.scraping.params import HttpParams, UrlPath
+from epp.datalayer.scraping.server import ModelServer
+from epp.datalayer.sources.extractor import MetricsExtractor
+from epp.datalayer.sources.http import HttpSource
+from epp.datalayer.sources.models import ModelsExtractor, ModelsSource
 
-ENGINE_LABELS = ("llm-d.ai/engine-type", "inference.networking.k8s.io/engine-type")
+NO_LIST_SECONDS = 2.0
+"""How often to look whether an engine with no model list has given way to one that has one."""
+
+_NO_PAGE = ServerMetrics()
 
 
 class MetricsParams(HttpParams):
@@ -26,14 +36,33 @@ class MetricsParams(HttpParams):
     """How often to read the models of Triton, MLServer and TorchServe (whose queue comes with them); 0 is never."""
 
 
-class MetricsSource(plugin.Plugin):
+class MetricsSource(HttpSource):
     """Scrapes each endpoint's Prometheus page. It runs unless `dataLayer.injectDefaults` is false."""
 
     type_name = "metrics-data-source"
     Params = MetricsParams
     params: MetricsParams
 
-    def overridden(self, **flags: Any) -> MetricsParams:
+    def setup(self) -> None:
+        self.extractor = self.context.require(MetricsExtractor)
+        self._numbers = itertools.count()
+
+    def connect(self, poller: polling.Poller) -> None:
+        flags = poller.settings
+        self.params = self._overridden(
+            scheme=flags.scheme,
+            path=flags.path or None,
+            port=flags.port or None,
+            insecure_skip_verify=flags.insecure_skip_verify,
+        )
+        if self.params.interval:
+            poller.keep_pace(self.params.interval)
+        super().connect(poller)
+
+    async def watch_endpoint(self, endpoint: Endpoint) -> None:
+        await _Follower(self, endpoint, next(self._numbers)).run()
+
+    def _overridden(self, **flags: Any) -> MetricsParams:
         """The parameters, with those of `flags` that are not None in their place."""
         given = {name: value for name, value in flags.items() if value is not None}
         try:
@@ -44,91 +73,63 @@ class MetricsSource(plugin.Plugin):
         return self.params.model_copy(update={name: getattr(checked, name) for name in given})
 
 
-def _series(spec: str) -> Series | None:
-    return Series.parse(spec) if spec.strip() else None
+class _Follower:
+    """Keeps one endpoint's metrics and model list fresh, each in a task of its own."""
 
+    def __init__(self, source: MetricsSource, endpoint: Endpoint, number: int) -> None:
+        poller, params = source.poller, source.params
+        self._poller, self._params, self._endpoint = poller, params, endpoint
+        self._server = ModelServer(source.link(endpoint), source.extractor, params.port, params.path, poller.now)
+        self._backoff = IdleBackoff(endpoint, number, poller.idle_interval, poller.tick)
+        self._models = ModelList(poller.pool, endpoint, MetricsSource.type_name)
+        self._page = _NO_PAGE
+        self._page_tried = asyncio.Event()
 
-def _checked(spec: str) -> str:
-    _series(spec)
-    return spec
+    async def run(self) -> None:
+        poller, link = self._poller, self._server.link
+        await poller.stagger(self._endpoint)
+        async with asyncio.TaskGroup() as group:
+            labels = (MetricsSource.type_name, MetricsExtractor.type_name)
+            group.create_task(poller.repeat(self._read_page, link, *labels, self._backoff))
+            # The page usually names the engine, and so spares it a request for a list that it lacks.
+            await asyncio.wait([group.create_task(self._page_tried.wait())], timeout=polling.FIRST_RETRY_SECONDS)
+            await poller.repeat(self._read_models, link, ModelsSource.type_name, ModelsExtractor.type_name)
 
+    async def _read_page(self) -> float:
+        try:
+            page = await self._server.read_metrics()
+        finally:
+            self._page_tried.set()
+        self._page = page or _NO_PAGE
+        if page is not None and not self._queue_comes_with_models:
+            self._record(page)
+            self._backoff.saw_page(self._poller.now())
+        return self._page_interval()
 
-Spec = Annotated[str, AfterValidator(_checked)]
+    async def _read_models(self) -> float:
+        interval = self._params.model_list_interval
+        if not (interval and self._server.may_list_models):
+            self._models.withdraw()
+            return NO_LIST_SECONDS
+        try:
+            found = await self._models.update(self._server.read_models())
+        finally:
+            if self._models.keeps_failing:
+                self._server.doubt_engine()
+        if not self._queue_comes_with_models:
+            return interval
+        self._record(replace(self._page, waiting=found.waiting))
+        return min(interval, self._page_interval())
 
+    @property
+    def _queue_comes_with_models(self) -> bool:
+        engine = self._server.engine
+        listed = engine is not None and engine.model_list == "management" and engine.waiting is None
+        return listed and bool(self._params.model_list_interval) and not self._models.keeps_failing
 
-class CustomMetric(plugin.Params):
-    attribute_key: str = Field(min_length=1)
-    """Its key in `endpoint.metrics.extra`."""
-    metric_spec: Spec
+    def _page_interval(self) -> float:
+        engine = self._server.engine
+        return self._params.interval or max(self._poller.settings.interval, engine.min_interval if engine else 0)
 
-
-class EngineConfig(plugin.Params):
-    """Each spec is `name` or `name{label=value,...}`. An empty one is not read."""
-
-    name: str = Field(min_length=1)
-    queued_requests_spec: Spec = ""
-    running_requests_spec: Spec = ""
-    kv_usage_spec: Spec = ""
-    lora_spec: Spec = ""
-    cache_info_spec: Spec = ""
-    cache_block_size_label_name: str = ""
-    cache_num_blocks_label_name: str = ""
-    cache_block_size_spec: Spec = ""
-    cache_num_blocks_spec: Spec = ""
-    custom_metrics: list[CustomMetric] = Field(default_factory=list)
-
-    def applied_to(self, base: Engine) -> Engine:
-        """Replaces all of the mapping. Ports, the model list and the counters, which no spec names, stay."""
-        custom = {each.attribute_key: series for each in self.custom_metrics if (series := _series(each.metric_spec))}
-        engine = replace(
-            base,
-            waiting=_series(self.queued_requests_spec),
-            running=_series(self.running_requests_spec),
-            kv_cache_usage=_series(self.kv_usage_spec),
-            adapters=_series(self.lora_spec),
-            cache_info=_series(self.cache_info_spec),
-            block_size_label=self.cache_block_size_label_name or Engine.block_size_label,
-            block_count_label=self.cache_num_blocks_label_name or Engine.block_count_label,
-            block_size=_series(self.cache_block_size_spec),
-            block_count=_series(self.cache_num_blocks_spec),
-            extra={**base.extra, **custom},
-        )
-        return replace(engine, marks=(*base.marks, *(series.name for series in engine.series)))
-
-
-class MetricsExtractor(plugin.Plugin):
-    """Reads the queue, running requests, KV-cache use and LoRA adapters from a metrics page, by engine."""
-
-    type_name = "core-metrics-extractor"
-
-    class Params(plugin.Params):
-        engine_label_key: str = ""
-        """The pod label that names the engine; otherwise `llm-d.ai/engine-type` or its older spelling."""
-        default_engine: str = "vllm"
-        """Tried first for a pod with no label. If the page is another engine's, that one is used."""
-        engine_configs: list[EngineConfig] = Field(default_factory=list)
-        """Further engines, or replacements for built-in ones."""
-
-    params: Params
-
-    def setup(self) -> None:
-        built_in = {engine.name: engine for engine in BUILT_IN}
-        configured: dict[str, Engine] = {}
-        for config in self.params.engine_configs:
-            if config.name == "default":
-                raise ValueError("the engine name 'default' is reserved; name it, and set defaultEngine")
-            if config.name in configured:
-                raise ValueError(f"engineConfigs has {config.name!r} twice")
-            configured[config.name] = config.applied_to(built_in.get(config.name) or Engine(name=config.name))
-        known = built_in | configured
-        default = self.params.default_engine or "vllm"
-        if default not in known:
-            raise ValueError(f"defaultEngine {default!r} is not one of {', '.join(known)}")
-        self.engines = {default: known[default]} | known
-        """In the order in which they are matched against a page."""
-        key = self.params.engine_label_key
-        self._labels = ENGINE_LABELS if key in ("", ENGINE_LABELS[0]) else (key,)
-
-    def labelled(self, endpoint: Endpoint) -> Engine | None:
-        name = next((endpoint.labels[label] for label in self._labels if label in endpoint.labels), "")
-        return self.engines.get(name)
+    def _record(self, metrics: ServerMetrics) -> None:
+        self._poller.pool.record_metrics(self._endpoint, metrics, self._poller.now())

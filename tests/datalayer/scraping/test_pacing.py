@@ -26,14 +26,12 @@ async def test_a_meter_counts_its_own_steps_and_not_the_rare_dear_one(monkeypatc
         cpu[0] += cost / 2
         return cost
 
-    meter = pacing.Meter()
+    meter = pacing.CpuMeter()
     assert [await meter.run(job(cost)) for cost in (100, 2, 2, 100, 2)] == [100, 2, 2, 100, 2]
     assert meter.cost == 2 * pacing.OVERHEAD
 
 
 def test_an_endpoints_jobs_share_its_allowance():
-    now = [0.0]
-    allowance = pacing.Allowance(lambda: 0.25, lambda: now[0])
-    assert [allowance.spend(1), allowance.spend(0.5)] == [4, 6]
-    now[0] = 100  # Nothing is saved up.
-    assert allowance.spend(1) == 4
+    allowance = pacing.Allowance()
+    assert [allowance.spend(1, share=0.25, now=0), allowance.spend(0.5, share=0.25, now=0)] == [4, 6]
+    assert allowance.spend(1, share=0.25, now=100) == 4  # Nothing is saved up.

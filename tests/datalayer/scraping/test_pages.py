@@ -11,7 +11,7 @@ from epp.api.errors import SetupError
 from epp.datalayer.scraping.engines import BUILT_IN
 from epp.datalayer.scraping.errors import Unreadable
 from epp.datalayer.scraping.page import MAX_SAMPLES, Finder, Series
-from epp.datalayer.sources.metrics import MetricsExtractor
+from epp.datalayer.sources.extractor import MetricsExtractor
 from epp.testing import make_endpoint, make_plugin
 from tests.harness.data import reference
 

@@ -1,9 +1,7 @@
 import asyncio
 import contextlib
-import json
 import ssl
 import time
-from collections import Counter
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
 
@@ -18,76 +16,15 @@ from epp.api.endpoint import Endpoint, ModelInfo, TensorSpec
 from epp.api.errors import SetupError
 from epp.api.limits import Limits
 from epp.datalayer.scraping import catalog, pacing
-from epp.datalayer.scraping import scraper as scraper_module
-from epp.datalayer.scraping.server import MANAGEMENT_PORT_LABEL, METRICS_PORT_LABEL
+from epp.datalayer.scraping.ports import MANAGEMENT_PORT_LABEL, METRICS_PORT_LABEL
 from tests.harness.processes import eventually, free_port
 from tests.harness.scraping import scraping
+from tests.harness.sites import errors, hang, vllm, waiting_is
 
 ENGINE = "llm-d.ai/engine-type"
 INDEX = "/v2/repository/index"
 QUICK_LISTS = "{type: metrics-data-source, parameters: {modelListInterval: 10ms}}"
 TRITON_PAGE = "nv_inference_pending_request_count 6\n"
-
-
-def vllm(waiting):
-    return f"vllm:num_requests_waiting {waiting}\n"
-
-
-class Site:
-    """`pages` has, by path, text, a value to send as JSON, or a handler."""
-
-    def __init__(self, host, port, pages):
-        self.host, self.port, self.pages, self.hits = host, port, pages, Counter()
-
-    def endpoint(self, **labels):
-        return Endpoint(name=f"pod-{self.port}", host=self.host, port=self.port, labels=labels)
-
-    async def serve(self, request):
-        self.hits[request.path] += 1
-        page = self.pages.get(request.path)
-        if callable(page):
-            return await page(request)
-        if page is None:
-            return web.Response(status=404)
-        return web.Response(text=page if isinstance(page, str) else json.dumps(page))
-
-    async def is_read(self, path, times):
-        goal = self.hits[path] + times
-        await eventually(lambda: self.hits[path] >= goal)
-
-
-@pytest.fixture
-async def site():
-    async with contextlib.AsyncExitStack() as exits:
-
-        async def start(pages, host="127.0.0.1", port=None, tls=None):
-            made = Site(host, port or free_port(host), pages)
-            runner = web.ServerRunner(web.Server(made.serve, handler_cancellation=True), shutdown_timeout=0.1)
-            await runner.setup()
-            exits.push_async_callback(runner.cleanup)
-            await web.TCPSite(runner, made.host, made.port, ssl_context=tls).start()
-            return made
-
-        yield start
-
-
-@pytest.fixture(autouse=True)
-def quick_retries(monkeypatch):
-    monkeypatch.setattr(scraper_module, "FIRST_RETRY_SECONDS", 0.01)
-    monkeypatch.setattr(scraper_module, "RETRY_SECONDS", 0.05)
-
-
-async def waiting_is(endpoint, count):
-    await eventually(lambda: endpoint.metrics is not None and endpoint.metrics.waiting == count)
-
-
-async def hang(_):
-    await asyncio.Event().wait()
-
-
-def errors(scraper, source="metrics-data-source"):
-    families = (scraper.poll_errors, scraper.extract_errors)
-    return sum(count.value for family in families for labels, count in family.series.items() if labels[0] == source)
 
 
 async def test_follows_the_page_and_the_pool(site):
@@ -342,7 +279,7 @@ async def test_only_a_pod_that_cannot_be_reached_goes_through_the_api_server_and
 
 
 async def test_the_budget_sets_the_pace_and_says_when_it_is_too_slow(site, monkeypatch, caplog):
-    monkeypatch.setattr(pacing.Meter, "cost", 0.001)
+    monkeypatch.setattr(pacing.CpuMeter, "cost", 0.001)
     sites = [await site({"/metrics": vllm(1)}) for _ in range(4)]
     started = time.monotonic()
     async with scraping([each.endpoint() for each in sites], cpu_budget=0.02, staleness=0.1):
@@ -437,7 +374,7 @@ async def test_openai_lists_are_read_only_when_the_config_asks(site):
 
 async def test_a_quiet_pod_is_read_less_often_than_one_with_a_queue_unless_the_interval_was_chosen(site):
     quiet, queued = await site({"/metrics": vllm(0)}), await site({"/metrics": vllm(5)})
-    async with scraping([quiet.endpoint(), queued.endpoint()], steady=False):
+    async with scraping([quiet.endpoint(), queued.endpoint()]):
         await queued.is_read("/metrics", 60)
         assert quiet.hits["/metrics"] < queued.hits["/metrics"] / 2
         quiet.pages["/metrics"] = vllm(1)
