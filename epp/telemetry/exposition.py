@@ -1,13 +1,16 @@
 """A MetricSet as a Prometheus page, a few series at a time."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate, islice
 from operator import add
 from typing import Any
 
-from prometheus_client import CollectorRegistry, GCCollector, Metric, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, GCCollector, ProcessCollector, generate_latest
+from prometheus_client.utils import floatToGoString
 
 from epp.api.diagnostics import describe_error
 from epp.api.metrics import Count, Distribution, Family, Gauge, LabelValues, Legacy, MetricSet
@@ -16,6 +19,11 @@ log = logging.getLogger(__name__)
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 SERIES_PER_PIECE = 16
+
+_NOT_IN_NAMES = re.compile(r"^\d|[^\w:]", re.ASCII)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_HELP_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n"})
+_LABEL_ESCAPES = _HELP_ESCAPES | str.maketrans({'"': r"\""})
 
 Series = Mapping[LabelValues, Any]
 """Each value is a Count or a Distribution."""
@@ -48,14 +56,6 @@ class _Heading:
     name: str
     help: str
     labels: Sequence[str]
-
-
-@dataclass(frozen=True, slots=True)
-class _Collector:
-    metric: Metric
-
-    def collect(self) -> Iterable[Metric]:
-        return [self.metric]
 
 
 def _read(gauge: Gauge) -> Series:
@@ -100,37 +100,48 @@ def _batches(series: Series) -> Iterator[list[tuple[LabelValues, Any]]]:
 
 
 def _render(heading: _Heading, series: Series) -> Iterator[bytes]:
-    yield b"\n".join(_lines(heading, "", [])) + b"\n"
+    """One family in the text format, which prometheus-client could write only whole, holding up the event loop."""
+    name = _NOT_IN_NAMES.sub("_", heading.name)
+    if heading.kind == "counter":
+        name = f"{name.removesuffix('_total')}_total"
+    label_names = [_NOT_IN_NAMES.sub("_", label) for label in heading.labels]
+    yield _encode([f"# HELP {name} {heading.help.translate(_HELP_ESCAPES)}", f"# TYPE {name} {heading.kind}"])
     for batch in _batches(series):
-        if heading.kind == "histogram":
-            yield _histograms(heading, [(values, one) for values, one in batch if any(one.counts) or not values])
-        else:
-            suffix = "_total" if heading.kind == "counter" else ""
-            yield b"\n".join(_lines(heading, suffix, [(values, one.value) for values, one in batch])[2:]) + b"\n"
+        lines = []
+        for values, one in batch:
+            pairs = sorted(zip(label_names, values, strict=False))
+            labels = [f'{label}="{str(value).translate(_LABEL_ESCAPES)}"' for label, value in pairs]
+            if isinstance(one, Count):
+                lines.append(f"{name}{_braced(labels)} {_number(one.value)}")
+            elif any(one.counts) or not values:
+                lines += _histogram(name, labels, one)
+        yield _encode(lines)
 
 
-def _lines(heading: _Heading, suffix: str, samples: Iterable[tuple[LabelValues, float]]) -> list[bytes]:
-    """HELP, TYPE, and then one line for each sample."""
-    name = heading.name.removesuffix("_total") if heading.kind == "counter" else heading.name
-    metric = Metric(name, heading.help, heading.kind)
-    for values, value in samples:
-        # JSON can spell a lone surrogate in a model's name, and UTF-8 cannot.
-        texts = [str(text).encode(errors="backslashreplace").decode() for text in values]
-        metric.add_sample(name + suffix, dict(zip(heading.labels, texts, strict=False)), value)
-    return generate_latest(_Collector(metric)).split(b"\n")[:-1]
+def _histogram(name: str, labels: list[str], one: Distribution) -> list[str]:
+    opening = f"{name}_bucket{{" + "".join(f"{label}," for label in labels)
+    buckets = zip(_bound_texts(tuple(one.bounds)), accumulate(one.counts), strict=True)
+    return [
+        *(f'{opening}le="{bound}"}} {count}' for bound, count in buckets),
+        f"{name}_sum{_braced(labels)} {_number(one.total)}",
+        f"{name}_count{_braced(labels)} {sum(one.counts)}",
+    ]
 
 
-def _histograms(heading: _Heading, batch: Sequence[tuple[LabelValues, Distribution]]) -> bytes:
-    """Buckets are most of a page, so their labels are copied from the `_sum` line and not escaped anew for each."""
-    if not batch:
-        return b""
-    name = heading.name.encode()
-    bounds = [*(b"%.15g" % bound for bound in batch[0][1].bounds), b"+Inf"]
-    sum_lines = _lines(heading, "_sum", [(values, one.total) for values, one in batch])[2:]
-    lines = []
-    for sum_line, (_, one) in zip(sum_lines, batch, strict=True):
-        labels = sum_line[len(name + b"_sum") : sum_line.rindex(b" ")]
-        start = name + b"_bucket" + (labels[:-1] + b"," if labels else b"{")
-        lines += [b'%ble="%b"} %d' % (start, *bucket) for bucket in zip(bounds, accumulate(one.counts), strict=True)]
-        lines += [sum_line, b"%b_count%b %d" % (name, labels, sum(one.counts))]
-    return b"\n".join(lines) + b"\n"
+@cache
+def _bound_texts(bounds: tuple[float, ...]) -> list[str]:
+    return [*(f"{bound:.15g}" for bound in bounds), "+Inf"]
+
+
+def _number(value: float) -> str:
+    return str(floatToGoString(value))  # type: ignore[no-untyped-call]
+
+
+def _braced(labels: list[str]) -> str:
+    return f"{{{','.join(labels)}}}" if labels else ""
+
+
+def _encode(lines: list[str]) -> bytes:
+    text = "".join(f"{line}\n" for line in lines)
+    # JSON can spell a lone surrogate in a model's name, and UTF-8 cannot.
+    return text.encode() if text.isascii() else _SURROGATE.sub(lambda lone: rf"\\u{ord(lone[0]):x}", text).encode()
