@@ -36,14 +36,19 @@ def helm(*arguments, values=None, kubeconfig="/dev/null"):
     return done.stdout
 
 
-def render(*layers, name="my-pool", namespace="default"):
-    return Release(helm("template", name, CHART, f"--namespace={namespace}", values=merged(REQUIRED, *layers)))
+def render(*layers, name="my-pool", namespace="default", chart=CHART):
+    return Release(helm("template", name, chart, f"--namespace={namespace}", values=merged(REQUIRED, *layers)))
 
 
 class Release:
     def __init__(self, manifest):
-        self.objects = [item for item in yaml.safe_load_all(manifest) if item]
+        self.objects = [item for item in yaml.load_all(manifest, yaml.CSafeLoader) if item]
         self.kinds = {item["kind"] for item in self.objects}
+
+    def beside(self, *others):
+        """With other objects or releases, which were in the cluster first."""
+        objects = [item for other in others for item in (other.objects if isinstance(other, Release) else [other])]
+        return Release(yaml.safe_dump_all([*objects, *self.objects]))
 
     def find(self, kind, suffix=""):
         (item,) = [i for i in self.objects if i["kind"] == kind and i["metadata"]["name"].endswith(suffix)]
@@ -95,11 +100,16 @@ class Pod:
 
         return {variable["name"]: self._local(value(variable)) for variable in self.container["env"]}
 
-    def picker(self, kubeconfig, env=None, **more):
+    def picker(self, kubeconfig=None, env=None, **more):
+        """With no kubeconfig, the flags that find pods are left out, and the config must find them."""
         env = self.env | (env or {})
         env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), str(ROOT)]))
-        arguments = map(self._local, self.container["args"])
-        return Picker(self.folder, *arguments, f"--kubeconfig={kubeconfig}", env=env, **more)
+        arguments = list(map(self._local, self.container["args"]))
+        if kubeconfig:
+            arguments.append(f"--kubeconfig={kubeconfig}")
+        else:
+            arguments = [word for word in arguments if not word.startswith(("--pool=", "--endpoint-", "--namespace="))]
+        return Picker(self.folder, *arguments, env=env, **more)
 
     def sidecar(self, picker):
         (container,) = self.spec["initContainers"]

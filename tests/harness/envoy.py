@@ -45,11 +45,15 @@ def binary():
     return str(files("envoy") / "_bin" / "envoy")
 
 
-def _typed(name, kind, **settings):
-    return {"name": name, "typed_config": {"@type": _TYPE + kind, **settings}}
+def message(kind, **settings):
+    return {"@type": _TYPE + kind, **settings}
 
 
-def _address(address):
+def typed(name, kind, **settings):
+    return {"name": name, "typed_config": message(kind, **settings)}
+
+
+def socket_address(address):
     host, _, port = address.rpartition(":")
     return {"socket_address": {"address": host, "port_value": int(port)}}
 
@@ -59,11 +63,11 @@ def _cluster(name, addresses=None, http2=False, **settings):
     limits = dict.fromkeys(("max_connections", "max_pending_requests", "max_requests", "max_retries"), 40_000)
     cluster["circuit_breakers"] = {"thresholds": [limits]}
     if addresses is not None:
-        members = [{"endpoint": {"address": _address(address)}} for address in addresses]
+        members = [{"endpoint": {"address": socket_address(address)}} for address in addresses]
         cluster["load_assignment"] = {"cluster_name": name, "endpoints": [{"lb_endpoints": members}]}
     if http2:
         kind = "upstreams.http.v3.HttpProtocolOptions"
-        options = {"@type": _TYPE + kind, "explicit_http_config": {"http2_protocol_options": {}}}
+        options = message(kind, explicit_http_config={"http2_protocol_options": {}})
         cluster["typed_extension_protocol_options"] = {f"envoy.extensions.{kind}": options}
     return cluster
 
@@ -77,9 +81,7 @@ def _model_cluster(name, wiring, endpoints, http2):
 
     def policy(short_name, kind, **settings):
         package = f"load_balancing_policies.{short_name}"
-        return {
-            "policies": [{"typed_extension_config": _typed(f"envoy.{package}", f"{package}.v3.{kind}", **settings)}]
-        }
+        return {"policies": [{"typed_extension_config": typed(f"envoy.{package}", f"{package}.v3.{kind}", **settings)}]}
 
     balancer = policy(
         "override_host",
@@ -116,7 +118,7 @@ def bootstrap(port, picker_ports, wiring, endpoints=(), filters=(), picker_clust
         {"match": {"prefix": "/", "grpc": {}}, "route": {"cluster": "models-grpc", **action}},
         {"match": {"prefix": "/"}, "route": {"cluster": "models", **action}},
     ]
-    manager = _typed(
+    manager = typed(
         "envoy.filters.network.http_connection_manager",
         "filters.network.http_connection_manager.v3.HttpConnectionManager",
         stat_prefix="gateway",
@@ -124,15 +126,15 @@ def bootstrap(port, picker_ports, wiring, endpoints=(), filters=(), picker_clust
         route_config={"virtual_hosts": [{"name": "all", "domains": ["*"], "routes": routes}]},
         http_filters=[
             *filters,
-            _typed("envoy.filters.http.ext_proc", "filters.http.ext_proc.v3.ExternalProcessor", **settings),
-            _typed("envoy.filters.http.router", "filters.http.router.v3.Router"),
+            typed("envoy.filters.http.ext_proc", "filters.http.ext_proc.v3.ExternalProcessor", **settings),
+            typed("envoy.filters.http.router", "filters.http.router.v3.Router"),
         ],
     )
     picker = _cluster("picker", [f"127.0.0.1:{number}" for number in picker_ports], True, **(picker_cluster or {}))
     if wiring.tls:
-        picker["transport_socket"] = _typed("tls", "transport_sockets.tls.v3.UpstreamTlsContext")
+        picker["transport_socket"] = typed("tls", "transport_sockets.tls.v3.UpstreamTlsContext")
     listener = {
-        "address": _address(f"127.0.0.1:{port}"),
+        "address": socket_address(f"127.0.0.1:{port}"),
         "per_connection_buffer_limit_bytes": 100 << 20,
         "filter_chains": [{"filters": [manager]}],
     }
