@@ -22,6 +22,9 @@ gateway:
   # ai-gateway: an InferencePool, for Envoy AI Gateway and other conformant gateways.
   # sidecar: an Envoy in the picker's pod, with no gateway.
   mode: envoy-gateway
+  # What implements the Gateway in ai-gateway mode: envoy, istio (untried) or other. If empty: envoy, unless
+  # clientTrafficPolicy is off and the cluster lacks Envoy Gateway's CRDs.
+  provider: ""
   # The Gateway that the route attaches to. The chart does not create it.
   name: inference-gateway
   # The release's if empty.
@@ -31,9 +34,21 @@ gateway:
   hostnames: []
   # The route's matches, as in an HTTPRoute or a GRPCRoute. Every request if empty.
   matches: []
-  # Raises the Gateway's buffer limit to maxBodySize. A Gateway takes one ClientTrafficPolicy, from its own namespace:
-  # turn this off if it has one, lives elsewhere, or is not built on Envoy Gateway.
+  # Turn this off to bring your own route, such as an AIGatewayRoute. The chart's policies attach to the name RELEASE-epp.
+  createRoute: true
+  # Lets requests of up to maxBodySize through the whole Gateway. The policy must be in the Gateway's namespace, so turn
+  # this off if that is another one. Turn it off too if the Gateway has a policy of its own and you use `helm template`.
   clientTrafficPolicy: true
+  # These two loosen a guard for every route on the Gateway. They let through headers such as session_id, and %2F in a
+  # model's name in a path. A sidecar allows both.
+  allowUnderscoresInHeaders: false
+  allowEscapedSlashes: false
+  # In envoy-gateway mode, the picker takes the place of a Gateway-wide policy's external processors on this route.
+  # Repeat that policy's `extProc` list here to run them ahead of the picker, or write [] to do without them.
+  extProc:
+  # In envoy-gateway mode, lets requests wait in the picker while the pool has no pod. Envoy may send a request to this
+  # IP address, so nothing must answer there: 192.0.2.1, for example.
+  placeholderAddress: ""
   # How long a request may be silent, in the queue or at its server. There is no limit on its whole length.
   idleSeconds: 1800
 
@@ -87,6 +102,8 @@ tls:
   # A Secret with tls.crt and tls.key for the ext-proc port, followed as it changes. In envoy-gateway mode it also needs
   # ca.crt, and the name RELEASE-epp.NAMESPACE.svc. Without it, that mode is plain text and ai-gateway is self-signed.
   secretName: ""
+  # In envoy-gateway mode, lets an upgrade turn TLS on or off, which fails requests until the pickers are replaced.
+  allowInterruption: false
 
 metrics:
   # Check bearer tokens on the metrics port, which needs a ClusterRole.
@@ -98,8 +115,8 @@ metrics:
 
 networkPolicy:
   enabled: false
-  # Who may reach ext-proc, or in sidecar mode the proxy. If empty: the namespace envoy-gateway-system, or in sidecar
-  # mode the release's own.
+  # Who may reach ext-proc, or in sidecar mode the proxy. If empty: the namespace envoy-gateway-system, for Istio the
+  # Gateway's, and in sidecar mode the release's own.
   from: []
   # Who may reach the metrics port. Nobody if empty.
   metricsFrom: []

@@ -35,7 +35,9 @@ create_cluster() {
     kubectl apply --server-side -f \
         "https://github.com/kubernetes-sigs/gateway-api-inference-extension/releases/download/$INFERENCE_EXTENSION/v1-manifests.yaml"
     kubectl wait --for=condition=Established crd/inferencepools.inference.networking.k8s.io
-    kubectl apply -f "$here/gateway.yaml" -f "$here/model-servers.yaml"
+    kubectl apply -f "$here/gateway.yaml" -f "$here/proxy.yaml" -f "$here/model-servers.yaml"
+    kubectl patch gateway inference-gateway --type=merge --patch \
+        '{"spec": {"infrastructure": {"parametersRef": {"group": "gateway.envoyproxy.io", "kind": "EnvoyProxy", "name": "inference"}}}}'
     kubectl rollout status deployment/simulated --timeout=5m
 }
 

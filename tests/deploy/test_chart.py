@@ -13,16 +13,16 @@ import httpx
 import pytest
 import yaml
 
-from tests.harness import data, gateways
+from tests.harness import gateways
 from tests.harness.backend import Backend
 from tests.harness.chart import CHART, MODES, REQUIRED, Pod, Release, helm, merged, render
 from tests.harness.envoy import Envoy
-from tests.harness.kube import inference_crd, manifest, rule
+from tests.harness.installation import HOSTS
+from tests.harness.kube import manifest, rule
 from tests.harness.processes import Process, eventually, free_port, listening, wait_for
 from tests.harness.tools import ROOT, system_program
 from tests.harness.valkey import Valkey, write_certificate
 
-HOSTS = ["127.0.0.2", "127.0.0.3"]
 PLUGIN = """
 import epp
 
@@ -57,6 +57,9 @@ EVERYTHING = merged(
             "sectionName": "http",
             "hostnames": ["*.example.com"],
             "matches": [{"headers": [{"name": "x-a", "value": "b"}]}],
+            "allowUnderscoresInHeaders": True,
+            "allowEscapedSlashes": True,
+            "placeholderAddress": "192.0.2.1",  # Reserved for documentation. A dry run stores nothing.
         },
         "inferencePool": {"create": True},
         "replicas": 3,
@@ -74,14 +77,6 @@ EVERYTHING = merged(
         "volumeMounts": [{"name": "more", "mountPath": "/more"}],
     },
 )
-
-
-@pytest.fixture(scope="module")
-def gateway_crds(cluster):
-    folder = data.reference("upstream/crds")
-    # The reference data has no ServiceMonitor CRD, so this one takes any spec.
-    monitor = inference_crd("monitoring.coreos.com/v1", "ServiceMonitor")
-    cluster.install_crds(folder / "gateway-api.yaml", *folder.glob("gateway.envoyproxy.io_*policies.yaml"), monitor)
 
 
 @pytest.fixture

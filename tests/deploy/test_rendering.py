@@ -2,12 +2,14 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
 import pytest
 import yaml
 
+from tests.harness import gateways
 from tests.harness.chart import CHART, MODES, REQUIRED, HelmError, Pod, Release, helm, merged, render
 from tests.harness.tools import ROOT
 
@@ -35,6 +37,10 @@ def test_only_the_ai_gateway_mode_needs_the_inference_crds():
         ({"modelServers": {"matchLabels": {"version": 1}}}, "/modelServers/matchLabels/version"),
         ({"pluginFiles": {"my-plugins.py": ""}}, "my-plugins.py"),
         ({"gateway": {"namespace": "edge"}}, "connection.bufferLimit 64Mi"),
+        ({"gateway": {"namespace": "edge", "mode": "ai-gateway"}}, "http2.initialStreamWindowSize 64Mi"),
+        ({"gateway": {"provider": "istio"}}, "set gateway.mode=ai-gateway"),
+        ({"gateway": {"clientTrafficPolicy": False, "allowEscapedSlashes": True}}, "on the Gateway itself"),
+        ({"gateway": {"mode": "ai-gateway", "extProc": [{}]}}, "unset gateway.extProc"),
         ({"state": {"urlSecret": "a", "valkey": {"enabled": True}}}, "not both"),
         ({"flags": {"state-url": "valkey://127.0.0.1"}}, "use state.urlSecret"),
         ({"flags": {"grpc-port": 1}}, "depend on --grpc-port"),
@@ -44,6 +50,73 @@ def test_only_the_ai_gateway_mode_needs_the_inference_crds():
 def test_a_mistake_in_the_values_is_named(values, said):
     with pytest.raises(HelmError, match=re.escape(said)):
         render(values)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_values_kept_from_the_first_release_give_todays_defaults(mode, tmp_path):
+    chart = shutil.copytree(CHART, tmp_path / "epp")
+    shutil.copy(ROOT / "tests/deploy/values-0.1.0.yaml", chart / "values.yaml")
+    values = {"gateway": {"mode": mode}}
+    assert render(values, chart=chart).objects == render(values).objects
+
+
+def test_each_provider_gets_only_its_own_objects():
+    def groups(**gateway):
+        release = render({"gateway": {"mode": "ai-gateway", **gateway}, "networkPolicy": {"enabled": True}})
+        return release, {item["apiVersion"].partition("/")[0] for item in release.objects}
+
+    envoy, istio = "gateway.envoyproxy.io", "networking.istio.io"
+    assert groups()[1] & {envoy, istio} == {envoy}
+    assert not groups(clientTrafficPolicy=False)[1] & {envoy, istio}
+    assert "BackendTrafficPolicy" in groups(clientTrafficPolicy=False, provider="envoy")[0].kinds
+    release, found = groups(provider="istio", namespace="edge")
+    assert found & {envoy, istio} == {istio}
+    rule = release.find("DestinationRule")["spec"]
+    assert rule["host"] == release.find("InferencePool")["spec"]["endpointPickerRef"]["name"]
+    assert rule["trafficPolicy"]["tls"]["mode"] == "SIMPLE"
+    assert "--secure-serving=true" in release.pod["spec"]["containers"][0]["args"]
+    assert "edge" in str(release.find("NetworkPolicy")["spec"]["ingress"])
+
+
+def test_a_route_of_your_own_leaves_the_filter_there_once():
+    values = {"gateway": {"mode": "ai-gateway"}}
+    without = render(values, {"gateway": {"createRoute": False}})
+    assert "HTTPRoute" not in without.kinds
+    config = gateways.ai_gateway(without.beside(render(values).find("HTTPRoute")), 1, [2])
+    assert str(config).count("ext_proc/endpointpicker/") == 1
+    assert "'idle_timeout': '1800s'" in str(config), "the chart's policy attaches to a route of the same name"
+
+
+@pytest.mark.parametrize("mode", ["envoy-gateway", "ai-gateway"])
+def test_an_ordinary_upgrade_leaves_the_listener_and_other_routes_alone(mode):
+    """Envoy drains a listener whose settings change, which cuts long requests on every route."""
+
+    def listener(values):
+        (found,) = gateways.envoy_gateway(render({"gateway": {"mode": mode}}, values), 1, [2])["static_resources"][
+            "listeners"
+        ]
+        return found
+
+    before = listener({})
+    assert listener({"image": {"tag": "next"}, "replicas": 3, "config": {"plugins": []}, "drainSeconds": 5}) == before
+    assert "stream_idle_timeout" not in str(before)
+
+
+@pytest.mark.parametrize(
+    ("limits", "buffered"),
+    [
+        ({}, True),
+        ({"defaultRequestTTL": "5m"}, True),
+        ({"defaultRequestTTL": "5m1s"}, False),
+        ({"defaultRequestTTL": "0s"}, False),
+        ({"defaultRequestTTL": "500ms", "noEndpointRequestTTL": "4m"}, True),
+        ({"noEndpointRequestTTL": "4m30s"}, False),
+    ],
+)
+def test_ai_gateway_buffers_only_requests_that_wait_at_most_five_minutes(limits, buffered):
+    config = yaml.safe_dump({"featureGates": ["flowControl=true"], "flowControl": limits})
+    pool = render({"gateway": {"mode": "ai-gateway"}, "config": config}).find("InferencePool")
+    assert ("annotations" in pool["metadata"]) == buffered
 
 
 def test_a_pool_with_no_labels_is_refused():
@@ -87,15 +160,15 @@ def test_long_and_odd_release_names_give_distinct_service_names():
     assert all(re.fullmatch(r"[a-z][-a-z0-9]{0,61}[a-z0-9]", name) for name in services)
 
 
-@pytest.mark.parametrize("page", ["deploying.md", "replicas.md"])
+@pytest.mark.parametrize("page", ["deploying.md", "gateways.md", "replicas.md"])
 def test_the_values_in_the_docs_render(page, tmp_path):
     examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert examples
-    for example in examples:
+    for number, example in enumerate(examples):
         release = render(values := yaml.safe_load(example))
         assert "Deployment" in release.kinds
         if "config" in values:
-            check_config(Pod(release, tmp_path))
+            check_config(Pod(release, tmp_path / str(number)))
 
 
 def test_the_config_and_a_plugin_can_come_from_files(tmp_path):

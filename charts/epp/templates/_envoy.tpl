@@ -1,6 +1,7 @@
 {{- define "epp.envoyConfig" -}}
 {{- $type := "type.googleapis.com/envoy.extensions" }}
 {{- $limit := include "epp.circuitBreaker" . }}
+{{- $bodyLimit := include "epp.bytes" .Values.maxBodySize }}
 {{- $idle := printf "%vs" .Values.gateway.idleSeconds -}}
 admin:
   address:
@@ -10,7 +11,7 @@ static_resources:
     - name: inference
       address:
         socket_address: {address: {{ .Values.sidecar.address | quote }}, port_value: {{ .Values.sidecar.port }}, ipv4_compat: {{ eq .Values.sidecar.address "::" }}}
-      per_connection_buffer_limit_bytes: {{ trimSuffix "Mi" .Values.maxBodySize | atoi | mul 1048576 }}
+      per_connection_buffer_limit_bytes: {{ $bodyLimit }}
       filter_chains:
         - filters:
             - name: envoy.filters.network.http_connection_manager
@@ -20,6 +21,9 @@ static_resources:
                 stream_idle_timeout: {{ $idle }}
                 # Treats callers as outsiders, whose x-envoy headers cannot set timeouts or retries.
                 use_remote_address: true
+                # Over HTTP/2 the stream's window, and not the connection's buffer, limits a buffered request.
+                http2_protocol_options: {initial_stream_window_size: {{ $bodyLimit }}}
+                upgrade_configs: [{upgrade_type: websocket}]
                 route_config:
                   virtual_hosts:
                     - name: models

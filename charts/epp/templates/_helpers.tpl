@@ -1,4 +1,9 @@
-{{/* Helpers that answer yes or no give "true" or nothing. */}}
+{{/*
+Helpers that answer yes or no give "true" or nothing.
+
+`helm upgrade --reuse-values` leaves out every value that the earlier chart lacked. So a template must give a value that
+0.1.0 did not have its default when it is absent, and reach into a new group as (.Values.group).value.
+*/}}
 
 {{/* A long release name is shortened with a hash, so that two releases never share an object. */}}
 {{- define "epp.prefix" -}}
@@ -47,14 +52,16 @@ metadata:
 {{/* Envoy AI Gateway always speaks TLS to a picker. */}}
 {{- define "epp.servesTls" }}{{ if or .Values.tls.secretName (eq .Values.gateway.mode "ai-gateway") }}true{{ end }}{{ end }}
 
-{{/*
-Envoy lets the picker turn response bodies off only if neither body is full duplex, so requests are then buffered.
-A gRPC stream cannot be buffered.
-*/}}
-{{- define "epp.buffersRequests" }}{{ if and (not .Values.responseBodies) (eq .Values.modelServers.protocol "http") }}true{{ end }}{{ end }}
+{{/* Takes a Kubernetes quantity as text. */}}
+{{- define "epp.bytes" -}}
+{{- $units := dict "k" 1000 "M" 1000000 "G" 1000000000 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 -}}
+{{ mulf (regexFind "^[0-9.]+" . | default "0") (get $units (regexFind "[A-Za-z]+$" .) | default 1) | int64 }}
+{{- end }}
 
-{{- define "epp.routeKind" -}}
-{{- if and (eq .Values.modelServers.protocol "grpc") (eq .Values.gateway.mode "envoy-gateway") }}GRPCRoute{{ else }}HTTPRoute{{ end -}}
+{{/* Takes a duration such as 1m30s. */}}
+{{- define "epp.seconds" -}}
+{{- $start := toDate "2006-01-02" "2000-01-01" -}}
+{{ sub (dateModify (toString .) $start | unixEpoch) (unixEpoch $start) }}
 {{- end }}
 
 {{/* Above the picker's --max-streams, so that its 429 comes before Envoy's 503. Envoy's own default is 1024. */}}
@@ -62,6 +69,9 @@ A gRPC stream cannot be buffered.
 
 {{/* Seconds for gateways and Services to notice that a pod is terminating. */}}
 {{- define "epp.stopPause" }}5{{ end }}
+
+{{/* Seconds for which a picker takes new requests after SIGTERM. A sidecar's Envoy has already stopped by then. */}}
+{{- define "epp.drainWindow" }}{{ eq .Values.gateway.mode "sidecar" | ternary 0 5 }}{{ end }}
 
 {{- define "epp.containerSecurity" -}}
 securityContext:

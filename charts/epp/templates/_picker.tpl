@@ -25,7 +25,7 @@
 {{- end }}
 - --response-bodies={{ .Values.responseBodies }}
 - --max-body-size={{ .Values.maxBodySize }}
-- --drain-timeout={{ .Values.drainSeconds }}s
+- --drain-timeout={{ include "epp.drainWindow" . }}s
 - --secure-serving={{ include "epp.servesTls" . | default "false" }}
 {{- if .Values.tls.secretName }}
 - --cert-path=/etc/epp/tls
@@ -41,9 +41,31 @@
 {{- end }}
 {{- end }}
 
+{{/* The config as YAML, however it was given. */}}
+{{- define "epp.config" }}{{ with .Values.config }}{{ kindIs "string" . | ternary . (toYaml .) }}{{ end }}{{ end }}
+
+{{- define "epp.queues" -}}
+{{- if regexMatch "\"flowControl( *= *(?i:true|t|1))?\"" (toJson (include "epp.config" . | fromYaml).featureGates) }}true{{ end -}}
+{{- end }}
+
+{{/* Whether flow control may hold a request for longer than this. Takes (list $ SECONDS). */}}
+{{- define "epp.queuesLongerThan" -}}
+{{- if include "epp.queues" (first .) -}}
+{{- $limits := (include "epp.config" (first .) | fromYaml).flowControl | default dict -}}
+{{- $waits := list (dig "defaultRequestTTL" "60s" $limits) -}}
+{{- if hasKey $limits "noEndpointRequestTTL" }}{{ $waits = append $waits $limits.noEndpointRequestTTL }}{{ end -}}
+{{- $total := 0 -}}
+{{- range $waits -}}
+{{- /* Zero means no limit. */ -}}
+{{- $total = add $total (regexMatch "[1-9]" (toString .) | ternary (include "epp.seconds" .) 1000000) -}}
+{{- end -}}
+{{- if gt $total (last .) }}true{{ end -}}
+{{- end -}}
+{{- end }}
+
 {{- define "epp.configFiles" -}}
-{{- with .Values.config }}
-config.yaml: {{ kindIs "string" . | ternary . (toYaml .) | toJson }}
+{{- with include "epp.config" . }}
+config.yaml: {{ toJson . }}
 {{- end }}
 {{- if include "epp.hasObjectivesFile" . }}
 objectives.yaml: {{ include "epp.objectives" . | toJson }}

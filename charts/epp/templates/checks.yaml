@@ -1,4 +1,5 @@
-{{- $mode := .Values.gateway.mode }}
+{{- $gateway := .Values.gateway }}
+{{- $mode := $gateway.mode }}
 {{- if not .Values.modelServers.matchLabels }}
 {{- fail "set modelServers.matchLabels to the labels of the model-server pods" }}
 {{- end }}
@@ -14,8 +15,23 @@
 {{- if and (eq $mode "sidecar") .Values.tls.secretName }}
 {{- fail "a sidecar reaches the picker over loopback; unset tls.secretName" }}
 {{- end }}
-{{- if and (ne $mode "sidecar") .Values.gateway.clientTrafficPolicy (ne (.Values.gateway.namespace | default .Release.Namespace) .Release.Namespace) }}
-{{- fail (printf "the Gateway is in another namespace: give it a ClientTrafficPolicy with connection.bufferLimit %s there, and set gateway.clientTrafficPolicy=false" .Values.maxBodySize) }}
+{{- if and (eq $mode "envoy-gateway") (not (include "epp.onEnvoyGateway" .)) }}
+{{- fail (printf "gateway.provider=%s finds the picker through an InferencePool; set gateway.mode=ai-gateway" $gateway.provider) }}
+{{- end }}
+{{- if and $gateway.extProc (ne $mode "envoy-gateway") }}
+{{- fail "only gateway.mode=envoy-gateway takes the place of a Gateway's external processors; unset gateway.extProc" }}
+{{- end }}
+{{- if and (include "epp.onEnvoyGateway" .) $gateway.clientTrafficPolicy (ne (include "epp.gatewayNamespace" .) .Release.Namespace) }}
+{{- fail (printf "the Gateway is in another namespace: give it a ClientTrafficPolicy there with %s, and set gateway.clientTrafficPolicy=false" (include "epp.clientSettingsMissingFrom" (list . dict))) }}
+{{- end }}
+{{- if and (or $gateway.allowUnderscoresInHeaders $gateway.allowEscapedSlashes) (ne $mode "sidecar") (not (and (include "epp.onEnvoyGateway" .) $gateway.clientTrafficPolicy)) }}
+{{- fail "gateway.allowUnderscoresInHeaders and gateway.allowEscapedSlashes go into the chart's ClientTrafficPolicy, and this release makes none: unset them, and allow these on the Gateway itself" }}
+{{- end }}
+{{- if .Release.IsInstall }}
+{{- with include "epp.gatewayClashes" . }}{{ fail . }}{{ end }}
+{{- end }}
+{{- if and (not .Values.tls.allowInterruption) (include "epp.switchesTls" .) }}
+{{- fail "turning TLS on or off fails requests until the pickers are replaced, since the gateway switches at once. To lose none, install a second release with the new setting and then uninstall this one. Otherwise set tls.allowInterruption=true" }}
 {{- end }}
 {{- $values := dict "grpc-port" "" "grpc-health-port" "" "metrics-port" "" "state-url" "state.urlSecret" "drain-timeout" "drainSeconds" "max-body-size" "maxBodySize" "response-bodies" "responseBodies" "secure-serving" "tls.secretName" "metrics-endpoint-auth" "metrics.auth" "ha-enable-leader-election" "leaderElection" }}
 {{- range $flag, $value := $values }}

@@ -30,7 +30,7 @@ spec:
     spec:
       serviceAccountName: {{ $name }}
       enableServiceLinks: false
-      terminationGracePeriodSeconds: {{ add $pause .Values.drainSeconds 10 }}
+      terminationGracePeriodSeconds: {{ add $pause (include "epp.drainWindow" .) .Values.drainSeconds 5 }}
       securityContext:
         {{- toYaml .Values.podSecurityContext | nindent 8 }}
       {{- range $field, $value := dict "imagePullSecrets" .Values.image.pullSecrets | merge (pick .Values "priorityClassName" "nodeSelector" "tolerations" "affinity") }}

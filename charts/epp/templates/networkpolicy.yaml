@@ -1,6 +1,7 @@
 {{- $policy := .Values.networkPolicy }}
 {{- if and $policy.enabled (not .Values.externalPicker) }}
 {{- $sidecar := eq .Values.gateway.mode "sidecar" }}
+{{- $callers := dict "none" .Release.Namespace "istio" (include "epp.gatewayNamespace" .) }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 {{ include "epp.metadata" (list . (include "epp.name" .)) }}
@@ -18,7 +19,7 @@ spec:
         {{- else }}
         - namespaceSelector:
             matchLabels:
-              kubernetes.io/metadata.name: {{ $sidecar | ternary .Release.Namespace "envoy-gateway-system" | quote }}
+              kubernetes.io/metadata.name: {{ get $callers (include "epp.provider" .) | default "envoy-gateway-system" | quote }}
         {{- end }}
     {{- with $policy.metricsFrom }}
     - ports:

@@ -1,10 +1,15 @@
 {{- $gateway := .Values.gateway }}
-{{- if ne $gateway.mode "sidecar" }}
+{{- if and (ne $gateway.mode "sidecar") (dig "createRoute" true $gateway) }}
 {{- $name := include "epp.name" . }}
 {{- $kind := include "epp.routeKind" . }}
 apiVersion: gateway.networking.k8s.io/v1
 kind: {{ $kind }}
 {{ include "epp.metadata" (list . $name) }}
+  {{- if eq $gateway.mode "ai-gateway" }}
+  annotations:
+    # Envoy AI Gateway does not notice a change to the pool's annotations until something else changes.
+    checksum/pool: {{ include "epp.buffersRequests" . | sha256sum | trunc 8 | quote }}
+  {{- end }}
 spec:
   parentRefs:
     - name: {{ $gateway.name | quote }}
@@ -34,23 +39,4 @@ spec:
       timeouts:
         request: 0s
       {{- end }}
-{{- if $gateway.clientTrafficPolicy }}
----
-apiVersion: gateway.envoyproxy.io/v1alpha1
-kind: ClientTrafficPolicy
-{{ include "epp.metadata" (list . $name) }}
-spec:
-  targetRefs:
-    - group: gateway.networking.k8s.io
-      kind: Gateway
-      name: {{ $gateway.name | quote }}
-      {{- with $gateway.sectionName }}
-      sectionName: {{ quote . }}
-      {{- end }}
-  connection:
-    bufferLimit: {{ .Values.maxBodySize }}
-  timeout:
-    http:
-      streamIdleTimeout: {{ $gateway.idleSeconds }}s
-{{- end }}
 {{- end }}
