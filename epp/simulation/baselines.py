@@ -1,4 +1,6 @@
-"""The policies that can be named on the command line. Each is an ordinary config."""
+"""The policies that can be named on the command line, each as a config."""
+
+import re
 
 from epp.config import load
 from epp.config.schema import PickerConfig
@@ -23,9 +25,23 @@ BASELINES = {
           - {{pluginRef: prefix-cache-scorer, weight: 3}}
     """,
     "llm-d-sticky": f"plugins: [{{type: prefix-cache-affinity-filter}}, {{type: token-load-scorer}}, {_STEADY}]",
+    "lmetric": f"plugins: [{{type: 'epp.simulation.rivals:LMetric'}}, {_STEADY}]",
+    "dynamo": f"plugins: [{{type: 'epp.simulation.rivals:Dynamo'}}, {_STEADY}]",
 }
-POLICIES = ("default", *BASELINES)
+NAMED = {**BASELINES}
+POLICIES = ("default", *NAMED)
+"""Those that are compared when none is named."""
+
+_CAP = re.compile(r"cap-([1-9]\d{0,8})")
+_CAPPED = "plugins: [{type: concurrency-detector, parameters: {maxConcurrency: %s}}, {type: marginal-cost-scorer}]"
+
+
+def is_named(name: str) -> bool:
+    return name in POLICIES or bool(_CAP.fullmatch(name))
 
 
 def named_config(name: str) -> PickerConfig:
-    return load.default_config() if name == "default" else load.load_text(BASELINES[name].rstrip(), name)
+    """`cap-N` is the default policy, with a refusal whenever every pod has N requests."""
+    if name == "default":
+        return load.default_config()
+    return load.load_text(_CAPPED % cap[1] if (cap := _CAP.fullmatch(name)) else NAMED[name].rstrip(), name)

@@ -14,31 +14,56 @@ class KvCache:
         self._idle: OrderedDict[Hashable, int] = OrderedDict()
         self._idle_tokens = 0
 
-    def acquire(self, blocks: Sequence[Hashable], private_tokens: int) -> int | None:
-        """Returns the tokens of the leading blocks that were already there, or None if there is no room."""
-        references, idle, size = self._references, self._idle, self.block_tokens
-        needed = private_tokens + size * len(set(blocks).difference(references))
-        if self.used + needed > self.capacity:
-            return None
-        hits = next((n for n, block in enumerate(blocks) if block not in references and block not in idle), len(blocks))
-        for block in blocks:
-            references[block] = references.get(block, 0) + 1
-            self._idle_tokens -= idle.pop(block, 0)
-        self.used += needed
-        while self.used + self._idle_tokens > self.capacity:
-            self._idle_tokens -= idle.popitem(last=False)[1]
-        return hits * size
+    @property
+    def free(self) -> int:
+        """Tokens that are unused, or that idle blocks would give up."""
+        return self.capacity - self.used
 
-    def release(self, blocks: Sequence[Hashable], private_tokens: int) -> None:
-        """A prompt's tail is evicted before its head. What no other request can match still takes its turn."""
+    def cached_tokens(self, blocks: Sequence[Hashable]) -> int:
+        """The tokens of the leading blocks that are here."""
+        references, idle, hits = self._references, self._idle, 0
+        for block in blocks:
+            if block not in idle and block not in references:
+                break
+            hits += 1
+        return hits * self.block_tokens
+
+    def acquire(self, blocks: Sequence[Hashable], private_tokens: int, spare: int = 0) -> int | None:
+        """Returns the tokens that were already cached, or None if there is no room with `spare` tokens left over."""
+        references, idle = self._references, self._idle
+        needed = private_tokens + self.block_tokens * len(set(blocks).difference(references))
+        if needed + spare > self.free:
+            return None
+        cached, revived = self.cached_tokens(blocks), 0
+        for block in blocks:
+            if block in references:
+                references[block] += 1
+            else:
+                references[block] = 1
+                revived += idle.pop(block, 0)
+        self._idle_tokens -= revived
+        self.grow(needed)
+        return cached
+
+    def grow(self, tokens: int) -> None:
+        self.used += tokens
+        while self.used + self._idle_tokens > self.capacity:
+            self._idle_tokens -= self._idle.popitem(last=False)[1]
+
+    def release(self, blocks: Sequence[Hashable], private_tokens: int, computed: int | None = None) -> None:
+        """A prompt's tail is evicted before its head. What no other request can match still takes its turn.
+
+        Of a prompt that was cut off, only the first `computed` blocks stay.
+        """
         references, idle, size = self._references, self._idle, self.block_tokens
         idle[object()] = freed = private_tokens
         for block in reversed(blocks):
-            if references[block] > 1:
-                references[block] -= 1
+            if (others := references.pop(block) - 1) > 0:
+                references[block] = others
             else:
-                del references[block]
                 idle[block] = size
                 freed += size
         self.used -= freed
         self._idle_tokens += freed
+        if computed is not None:
+            self._idle_tokens -= sum(idle.pop(block, 0) for block in blocks[computed:])

@@ -1,4 +1,4 @@
-"""Counts and times, as programs and spreadsheets write them. Each raises ValueError with the cause."""
+"""Counts, times and names, as programs and spreadsheets write them. Each raises ValueError with the cause."""
 
 import math
 import re
@@ -33,6 +33,26 @@ def number(value: object) -> float:
     if not math.isfinite(result):
         raise ValueError("it is not a number")
     return result
+
+
+def delay(value: object) -> float:
+    """Seconds, from milliseconds."""
+    if (milliseconds := number(value)) < 0:
+        raise ValueError("it is below 0")
+    return milliseconds / 1000
+
+
+def priority(value: object) -> int:
+    if not (whole := number(value)).is_integer():
+        raise ValueError("it is not a whole number")
+    return int(whole)
+
+
+def name(value: object) -> str:
+    """Of a session or a tenant. It is sent in a header."""
+    if not isinstance(value, str | int | float) or not (text := str(value).strip()).isprintable():
+        raise ValueError("it is not a name")
+    return text
 
 
 def is_day_first(texts: Iterable[object]) -> bool:

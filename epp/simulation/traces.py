@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import json
+import math
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -21,6 +22,7 @@ Row = tuple[int, Mapping[str, object]]
 
 _AZURE = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _MOONCAKE = ("timestamp", "input_length", "output_length")
+_SESSIONS = ("session_id", "input_length", "output_length")
 _BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]\ufeff\x1a]+|(?:#|//).*)*")
 _JSON_START = re.compile(r"^[\s\[]*\{", re.MULTILINE)
 
@@ -37,7 +39,7 @@ def read_trace(path: Path) -> list[Arrival]:
         rows = list(_json_rows(text) if _JSON_START.search(text, 0, 4096) else _csv_rows(text))
         if not rows:
             raise ValueError("it holds no requests")
-        arrivals = _mooncake(rows) if "inputlength" in rows[0][1] else _azure(rows)
+        arrivals = _with_senders(_mooncake(rows) if "inputlength" in rows[0][1] else _azure(rows), rows)
     except _BadLine as error:
         raise SetupError(f"{path}:{error}") from None
     except (OSError, ValueError, EOFError, zlib.error, csv.Error) as error:
@@ -83,7 +85,7 @@ def _csv_rows(text: str) -> Iterator[Row]:
         line = start + reader.line_num
         if not "".join(cells).strip(" \t\x1a-:") or cells[0].startswith("#"):
             continue
-        if "timestamp" in "".join(cells).lower() and [_key(cell) for cell in cells] == header:
+        if _key(cells[-1]) == header[-1] and [_key(cell) for cell in cells] == header:
             continue
         if any(cell.strip() for cell in cells[len(header) :]):
             raise _BadLine(line, f"{len(cells)} values under {len(header)} columns; quote any that holds {delimiter!r}")
@@ -94,7 +96,7 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
     for index, line in enumerate(lines[:50]):
         for delimiter in ",;\t|":
             header = [_key(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-            if any(all(header.count(_key(name)) == 1 for name in names) for names in (_AZURE, _MOONCAKE)):
+            if any(all(header.count(_key(name)) == 1 for name in names) for names in (_AZURE, _MOONCAKE, _SESSIONS)):
                 return index, delimiter, header
     raise ValueError(
         f"not a trace; expected JSON lines with {', '.join(_MOONCAKE)} and hash_ids,"
@@ -102,12 +104,16 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
     )
 
 
-def _column(rows: list[Row], name: str, parse: Callable[[object], T]) -> list[T]:
+def _column(rows: list[Row], name: str, parse: Callable[[object], T], default: T | None = None) -> list[T]:
+    """With no `default`, every row must have a value."""
     key, values = _key(name), []
     for line, row in rows:
         value = row.get(key)
         if value is None or value == "":
-            raise _BadLine(line, f"{name} is missing")
+            if default is None:
+                raise _BadLine(line, f"{name} is missing")
+            values.append(default)
+            continue
         try:
             values.append(parse(value))
         except ValueError as error:
@@ -123,7 +129,7 @@ def _azure(rows: list[Row]) -> list[Arrival]:
 
 
 def _mooncake(rows: list[Row]) -> list[Arrival]:
-    times = _column(rows, _MOONCAKE[0], trace_values.number)
+    times = _column(rows, _MOONCAKE[0], trace_values.number, math.nan)
     prompts, outputs = (_column(rows, name, trace_values.count) for name in _MOONCAKE[1:])
     known: dict[tuple[int, str], int] = {}
     arrivals = []
@@ -138,3 +144,19 @@ def _mooncake(rows: list[Row]) -> list[Arrival]:
             blocks.append(known.setdefault((blocks[-1], str(name)), len(known)))
         arrivals.append(Arrival(at / 1000, prompt, output, blocks[1:]))
     return arrivals
+
+
+def _with_senders(arrivals: list[Arrival], rows: list[Row]) -> list[Arrival]:
+    """Adds each request's session, priority and tenant. A turn with no time is put after the one before it."""
+    sessions, tenants = (_column(rows, name, trace_values.name, "") for name in ("session_id", "tenant"))
+    delays = _column(rows, "delay", trace_values.delay, 0.0)
+    priorities = _column(rows, "priority", trace_values.priority, 0)
+    latest: dict[str, float] = {}
+    completed = []
+    for n, (at, prompt, output, blocks, *_) in enumerate(arrivals):
+        session, timed = sessions[n], not math.isnan(at)
+        if not timed and not session:
+            raise _BadLine(rows[n][0], "timestamp is missing; only a turn with a session_id can do without")
+        at = latest[session] = at if timed else latest.get(session, 0.0)
+        completed.append(Arrival(at, prompt, output, blocks, session, delays[n], timed, priorities[n], tenants[n]))
+    return completed

@@ -64,6 +64,10 @@ def test_each_flag_moves_the_result_its_way(simulate, tmp_path):
         (["."], "Is a directory"),
         (["no-prefix", "--policy=best"], "is not a file, nor one of default"),
         (["no-prefix", "--pods=0"], "not a whole number above 0"),
+        (["no-prefix", "--pods=3p0d"], "as in 3p5d"),
+        (["no-prefix", "--slo-ttft=5"], "give a unit"),
+        (["no-prefix", "--slo-ttft-per-token=1ms"], "needs --slo-ttft"),
+        (["no-prefix", "--capacity"], "needs an SLO"),
         (["no-prefix", "--speed=nan"], "not a number"),
         (["no-prefix", "--engine=h100"], "not one of qwen3-32b, qwen3-14b"),
         (["no-prefix", "--plot=chart.txt"], "must end in .png"),
@@ -78,8 +82,53 @@ def test_a_mistake_is_named_before_anything_runs(simulate, arguments, message):
 def test_the_manuals_commands_run(simulate, tmp_path):
     page = (ROOT / "docs/simulating.md").read_text()
     (tmp_path / "mine.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
-    (tmp_path / "trace.jsonl").write_text(re.search(r"```jsonl\n(.*?)```", page, re.DOTALL)[1])
+    (tmp_path / "engine.yaml").write_text(re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    for name, text in zip(("trace", "sessions"), re.findall(r"```jsonl\n(.*?)```", page, re.DOTALL), strict=False):
+        (tmp_path / f"{name}.jsonl").write_text(text)
+    (tmp_path / "config").symlink_to(ROOT / "config")
     (tmp_path / "trace.csv").write_text(re.search(r"```csv\n(.*?)```", page, re.DOTALL)[1])
     commands = re.findall(r"^epp simulate (.*)", page, re.MULTILINE)
     assert [simulate(*shlex.split(command), "--limit=20")[0] for command in commands] == [0] * len(commands)
     assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_engine_file_sets_the_times(simulate, tmp_path):
+    (tmp_path / "trace.jsonl").write_text('{"timestamp": 0, "input_length": 1000, "output_length": 3}')
+    (tmp_path / "Mine.yaml").write_text("step: 10ms\nprefillToken: 100us\nattention: 20ns\nkvTokens: 50k\n")
+    [row] = json.loads(simulate("trace.jsonl", "--engine=Mine.yaml@2", "--policy=default", "--json")[1])
+    assert (row["ttft_mean"], row["tpot_p99"]) == ((0.01 + 0.1 + 0.01) / 2, 0.005)
+    (tmp_path / "Mine.yaml").write_text("step: 10ms\nprefillToken: 100\nkvTokens: 50k\n")
+    status, _, errors = simulate("trace.jsonl", "--engine=Mine.yaml")
+    assert status and "Mine.yaml:2: prefillToken: '100' is not a duration" in errors
+
+
+def test_a_sweep_says_how_many_pods_hold_the_slo(simulate):
+    flags = ("no-prefix", "--limit=60", "--policy=least-requests", "--pods=1,16,8", "--slo-ttft=1s")
+    assert "least-requests holds the SLO on 8 pods." in simulate(*flags)[1]
+    rows = json.loads(simulate(*flags, "--pods=1,2", "--capacity", "--json")[1])
+    assert [row["pods"] for row in rows] == [1, 2]
+    assert 1.5 * rows[0]["capacity"] < rows[1]["capacity"] and min(row["slo_met"] for row in rows) >= 0.9
+
+
+def test_each_priority_has_its_own_figures(simulate, tmp_path):
+    rows = [{"timestamp": n, "input_length": 10 + n * 10**6, "output_length": 1, "priority": n} for n in (0, 1)]
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    [row] = json.loads(simulate("trace.jsonl", "--policy=default", "--json")[1])
+    assert {priority: figures["refused"] for priority, figures in row["by_priority"].items()} == {"0": 0, "1": 1}
+    assert "  priority 1 " in simulate("trace.jsonl", "--policy=default")[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "gap"),
+    [
+        ([f"--policy={ROOT}/config/prefill-decode.yaml"], "there are no prefill pods"),
+        ([f"--policy={ROOT}/config/session-affinity.yaml"], "the traffic has no sessions"),
+        ([f"--policy={ROOT}/config/oip.yaml"], "there are no tensor requests"),
+        (["--policy=default", "--pods=1p1d"], "never splits a request"),
+    ],
+)
+def test_what_is_not_modelled_is_said_beside_the_figures(simulate, flags, gap):
+    table = simulate("no-prefix", "--limit=5", *flags)[1]
+    assert " * " in table.splitlines()[3] and gap in table
+    _, output, errors = simulate("no-prefix", "--limit=5", "--json", *flags)
+    assert gap in errors and gap in "".join(json.loads(output)[0]["not_modelled"])

@@ -1,6 +1,7 @@
 import asyncio
 from dataclasses import astuple, replace
 from random import Random
+from statistics import stdev
 
 import pytest
 
@@ -47,7 +48,7 @@ def test_skipping_steps_gives_the_same_times_as_taking_each(name):
         (random.uniform(0, 30), random.randint(1, 20_000), random.randint(1, 300), [(n % 5, b) for b in range(8)])
         for n in range(120)
     ]
-    spec = replace(ENGINES[name], kv_tokens=60_000)
+    spec = replace(ENGINES[name], kv_tokens=60_000, noise=0)
     (fast_engine, fast), (slow_engine, slow) = play(arrivals, spec), play(arrivals, spec, every_token=True)
     for (job, skipped), (_, stepped) in zip(fast, slow, strict=True):
         assert [count for _, count in stepped] == list(range(1, job.output_tokens + 1))
@@ -83,3 +84,37 @@ def test_cancelling_frees_a_request_wherever_it_stands():
 async def test_a_request_that_could_never_fit_is_refused():
     with pytest.raises(ValueError, match="307328"):
         Engine(SPEC).submit(Job(prompt_tokens=307_328, output_tokens=1, on_progress=print))
+
+
+def test_the_rough_engine_takes_the_larger_of_memory_and_compute_with_attention():
+    _, [(_, reports)] = play([(0, 20_000, 2, ())], replace(ENGINES["rough"], noise=0))
+    first = 20_000 * (56e-6 + 1.8e-9 * 10_000)
+    assert reports == [(pytest.approx(first), 1), (pytest.approx(first + 0.013 + 20_001 * 50e-9), 2)]
+
+
+def test_noise_spreads_a_steps_time_by_its_share():
+    _, jobs = play([(n, 10, 1, ()) for n in range(400)], ENGINES["rough"])
+    assert stdev(job.first_token_at - job.submitted_at for job, _ in jobs) / 0.013 == pytest.approx(0.15, abs=0.02)
+
+
+def test_the_newest_request_is_preempted_when_answers_outgrow_the_cache():
+    spec = replace(ENGINES["rough"], kv_tokens=3000, noise=0)
+    engine, [(_, older), (newer, reports)] = play([(0, 1024, 1000, "ab"), (1, 1024, 1000, "xy")], spec)
+    assert newer.first_token_at < 1.1  # Nothing is reserved, so it starts at once.
+    assert older[-1][0] < 13.3 and reports[-1][0] > older[-1][0] + 7
+    assert [count for _, count in reports] == [1, 1000]
+    counters = engine.counters()
+    assert (counters.preemptions, counters.generation_tokens, engine.kv_cache_usage) == (1, 2000, 0)
+
+
+def test_slots_make_a_queue_and_their_prefill_stalls_nobody():
+    spec = replace(ENGINES["slots"], max_running=2)
+    _, [(_, decoder), (long, _), (third, _)] = play([(0, 1, 1001, ()), (1, 100_000, 1, ()), (2, 1, 1, ())], spec)
+    assert decoder[-1][0] == pytest.approx(0.013 + 1000 * 0.0135, abs=1e-3)
+    assert long.first_token_at == pytest.approx(1 + 6.3, abs=0.05)
+    assert third.scheduled_at == long.first_token_at
+
+
+def test_a_prompt_that_was_cut_off_is_cached_only_as_far_as_it_got():
+    _, [_, (again, _)] = play([(0, 20_480, 1, range(40)), (5, 20_480, 1, range(40))], cancels=[(0.1, 0)])
+    assert again.cached_tokens == 8192

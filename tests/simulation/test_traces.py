@@ -111,3 +111,29 @@ def test_bunches_are_spread_up_to_the_next_timestamp_in_order():
 def test_the_public_traces(name, count, first):
     arrivals = read_trace(reference(f"traces/{name}"))
     assert (len(arrivals), arrivals[0][1:3]) == (count, first)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"session_id": 7, "input_length": 9, "output_length": 1, "tenant": "a", "priority": -1}\n'
+        '{"session_id": 7, "delay": 1500, "input_length": 20, "output_length": 2}',
+        "Session ID;delay;input_length;output_length;tenant;priority\n7;;9;1; a ;-1\n7;1500;20;2;;",
+    ],
+)
+def test_sessions_priorities_and_tenants_are_read(read, text):
+    assert read(text) == [Arrival(0, 9, 1, [], "7", 0, False, -1, "a"), Arrival(0, 20, 2, [], "7", 1.5, False)]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ('"delay": 5', ":1: timestamp is missing"),
+        ('"session_id": "a", "delay": -5', "delay is '-5': it is below 0"),
+        ('"timestamp": 0, "priority": "high"', "priority is 'high'"),
+        ('"timestamp": 0, "tenant": ["a"]', "not a name"),
+    ],
+)
+def test_a_bad_sender_is_named(read, fields, message):
+    with pytest.raises(SetupError, match=message):
+        read(f'{{"input_length": 9, "output_length": 1, {fields}}}')
