@@ -13,6 +13,8 @@ FROM ${BASE}
 # The base image has no bytecode for the standard library, and a read-only container would compile it at every start.
 RUN python -m compileall -q -x "/(test|tests|site-packages)/" "$(python -c 'import os; print(os.path.dirname(os.__file__))')" \
     && useradd --uid 65532 --no-create-home --shell /usr/sbin/nologin epp
+# KServe starts the Go picker by this path.
+RUN mkdir /app && ln -s /opt/epp/bin/epp /app/epp
 # Owned by the user, so that a derived image can run `pip install` with no change of user.
 COPY --from=build --chown=65532:65532 /opt/epp /opt/epp
 ENV PATH=/opt/epp/bin:$PATH PYTHONPATH=/plugins

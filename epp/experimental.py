@@ -34,6 +34,7 @@ from epp.api.prefix_index import PrefixIndex, PrefixMatch
 from epp.api.request import BYTES_PER_TOKEN, SequenceStep
 from epp.api.selectors import LabelSelector
 from epp.api.sources import DataSource, ReadsMetrics
+from epp.api.tls import client_tls
 from epp.api.units import Duration, Quantity
 
 __all__ = [
@@ -82,5 +83,6 @@ __all__ = [
     "Steerer",
     "TensorSpec",
     "UsageLimitPolicy",
+    "client_tls",
     "give_way",
 ]

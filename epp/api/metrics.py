@@ -86,6 +86,7 @@ class MetricSet:
         self.histograms: dict[str, Family[Distribution]] = {}
         self.gauges: dict[str, Gauge] = {}
         self._client_values: dict[str, set[str]] = {}
+        self._most_values: dict[str, int] = {}
 
     def counter(self, name: str, help: str, labels: Sequence[str] = (), legacy: Legacy | None = None) -> Family[Count]:
         return self.counters.setdefault(name, Family("counter", name, help, labels, legacy, Count))
@@ -106,11 +107,15 @@ class MetricSet:
     ) -> None:
         self.gauges.setdefault(name, Gauge(name, help, labels, legacy)).readers.append(read)
 
+    def limit_values(self, kind: str, most: int) -> None:
+        """Sets how many values of this kind `capped` lets through."""
+        self._most_values[kind] = most
+
     def capped(self, kind: str, value: str) -> str:
         """A label value that a client chose, such as a `model` or a `tenant`, or `other` once there are too many."""
         seen = self._client_values.setdefault(kind, set())
         if value not in seen:
-            if len(seen) >= MAX_CLIENT_VALUES or len(value) > MAX_VALUE_LENGTH:
+            if len(seen) >= self._most_values.get(kind, MAX_CLIENT_VALUES) or len(value) > MAX_VALUE_LENGTH:
                 return OVERFLOW
             seen.add(value)
         return value

@@ -56,6 +56,7 @@ class App:
         self.pool = Pool(self.wanted.pool_name)
         self.objectives = Objectives()
         self.context = Context(self.pool, limits=limits_from(flags))
+        self.context.metrics.limit_values("tenant", flags.fairness_id_metric_label_limit)
         self.config = self._load_config()
         self.director = build_director(self.config, self.pool, self.context, self.objectives)
         for notice in self.config.notices:
@@ -117,10 +118,12 @@ class App:
 
     def _load_config(self) -> PickerConfig:
         if self.flags.config_file:
-            return load.load_file(self.flags.config_file, self.context.limits)
+            return load.load_file(self.flags.config_file, self.context.limits, self.flags.feature_gates)
         if self.flags.config_text:
-            return load.load_text(self.flags.config_text, "--config-text", self.context.limits)
-        return load.default_config()
+            return load.load_text(
+                self.flags.config_text, "--config-text", self.context.limits, self.flags.feature_gates
+            )
+        return load.default_config(self.flags.feature_gates)
 
     async def _start_data_layer(self) -> None:
         flags, plugins = self.flags, self.director.plugins
@@ -188,8 +191,8 @@ class App:
             if flags.cert_path:
                 log.warning("--cert-path has no effect with --secure-serving=false")
             return None
-        tls = Tls(flags.cert_path, flags.tls_min_version, flags.tls_cipher_suites)
-        if flags.enable_cert_reload and flags.cert_path:
+        tls = Tls(flags.cert_path, flags.tls_min_version, flags.tls_cipher_suites, client_ca_file=flags.client_ca_file)
+        if flags.enable_cert_reload:
             self.supervise("certificate reload", tls.follow)
         return tls
 

@@ -1,6 +1,7 @@
 """`epp check`: builds a config as start-up would, with no cluster and no network, and shows what would run."""
 
 import argparse
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,42 +10,66 @@ from epp.api.context import Context
 from epp.api.errors import SetupError
 from epp.api.limits import Limits
 from epp.cli import flags
-from epp.config import load
 from epp.config.build import build_director
-from epp.config.schema import PickerConfig
+from epp.config.finding import find_configs
+from epp.config.load import load_sound_part
 from epp.requestcontrol.director import Director
 from epp.state.pool import Pool
-from epp.yamlfiles.documents import decode_documents
+from epp.yamlfiles.documents import Document, decode_documents, read_documents
+
+_DESCRIPTION = "Checks every config in each file, and lists every fault. Exits with 1 if there is one."
+_FILES = "a config, a ConfigMap, rendered manifests or Helm values; - reads standard input"
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser("epp check", description="Validates configs. Exits with 1 if any has a fault.")
-    parser.add_argument("files", nargs="+", metavar="FILE", help="a config, or its ConfigMap; - reads standard input")
+    parser = argparse.ArgumentParser("epp check", description=_DESCRIPTION)
+    parser.add_argument("files", nargs="+", metavar="FILE", help=_FILES)
     parser.add_argument("--max-config-size", type=flags.size, default=Limits().file_bytes, metavar="SIZE")
     parser.add_argument("--max-yaml-nodes", type=int, default=Limits().yaml_nodes, metavar="N")
+    parser.add_argument("--feature-gates", type=flags.words, default=[], action="extend", metavar="GATES")
     parsed = parser.parse_args(arguments)
     limits = Limits(file_bytes=parsed.max_config_size, yaml_nodes=parsed.max_yaml_nodes)
 
     status = 0
     for name in parsed.files:
         try:
-            config, pool = _load(name, limits), Pool()
-            director = build_director(config, pool, Context(pool, limits=limits))
+            configs = _configs_in(name, limits)
         except SetupError as error:
             print(error, file=sys.stderr)
             status = 1
             continue
-        for notice in config.notices:
-            print(f"warning: {notice}", file=sys.stderr)
-        print(f"{config.document.source}: ok", *_summary(director), sep="\n  ")
+        for config in configs:
+            title = config.source if len(configs) == 1 else f"{config.source}:{config.root.line} {config.name}".strip()
+            if not _check(config, title, Path(name).absolute().parent, limits, parsed.feature_gates):
+                status = 1
     return status
 
 
-def _load(name: str, limits: Limits) -> PickerConfig:
+def _configs_in(name: str, limits: Limits) -> list[Document]:
     if name != "-":
-        return load.load_file(Path(name), limits)
+        return find_configs(read_documents(Path(name), limits), name, limits)
     data = sys.stdin.buffer.read(limits.file_bytes + 1)
-    return load.load_documents(decode_documents(data, "standard input", limits), "standard input")
+    return find_configs(decode_documents(data, "standard input", limits), "standard input", limits)
+
+
+def _check(written: Document, title: str, folder: Path, limits: Limits, gates: Sequence[str]) -> bool:
+    config, faults = load_sound_part(written, folder, gates)
+    pool = Pool()
+    try:
+        director = build_director(config, pool, Context(pool, limits=limits))
+    except SetupError as error:
+        faults += str(error).splitlines()
+    if faults:
+        print(*sorted(faults, key=_line_of), sep="\n", file=sys.stderr)
+        return False
+    for notice in config.notices:
+        print(f"warning: {notice}", file=sys.stderr)
+    print(f"{title}: ok", *_summary(director), sep="\n  ")
+    return True
+
+
+def _line_of(fault: str) -> int:
+    return int(found[1]) if (found := re.search(r":(\d+): ", fault)) else 0
 
 
 def _summary(director: Director) -> Iterator[str]:

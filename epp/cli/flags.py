@@ -3,6 +3,7 @@
 import argparse
 import difflib
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -42,6 +43,10 @@ def ports(text: str) -> list[int]:
     return [port(part) for part in text.split(",")]
 
 
+def words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",") if word.strip()]
+
+
 def path(text: str) -> Path | None:
     return Path(text) if text else None
 
@@ -63,13 +68,29 @@ count, share = _above_zero(int), _above_zero(float)
 size_limit, time_limit = _above_zero(parse_quantity), _above_zero(parse_duration)
 
 
+def size_or_nothing(text: str) -> int:
+    return int(size(text)) if text else 0
+
+
+def count_or_zero(text: str) -> int:
+    return 0 if text == "0" else int(count(text))
+
+
 class _Parser(argparse.ArgumentParser):
+    introduction = ""
+
     def error(self, message: str) -> NoReturn:
         raise SetupError(message)
 
+    def format_help(self) -> str:
+        """Opens with what the program is, where argparse would open with the usage line."""
+        return f"{self.introduction}\n\n{super().format_help()}"
 
-def build_parser() -> argparse.ArgumentParser:
+
+def build_parser(introduction: str = "") -> argparse.ArgumentParser:
     parser = _Parser(prog="epp", allow_abbrev=False, usage="epp [flags] | epp COMMAND ...")
+    parser.introduction = introduction
+    parser.add_argument("--version", action="version", version=f"epp {version('inference-epp')}")
 
     def group(title: str) -> Callable[..., None]:
         arguments = parser.add_argument_group(title)
@@ -97,6 +118,7 @@ def build_parser() -> argparse.ArgumentParser:
     add = group("configuration")
     add("--config-file", path, None, "an EndpointPickerConfig")
     add("--config-text", str, "", "the same, inline")
+    add("--feature-gates", words, [], "NAME or NAME=BOOL, comma-separated; wins over the config", action="extend")
     add("--response-bodies", boolean, True, "false asks the gateway to leave them out unless a request needs them")
     add("--disable-endpoint-subset-filter", boolean, False, "ignore the gateway's subset hint")
     add("--emit-endpoint-scores", boolean, False, "put each candidate's score in the envoy.lb metadata")
@@ -110,12 +132,17 @@ def build_parser() -> argparse.ArgumentParser:
     add("--health-checking", boolean, False, "also serve gRPC health on the ext-proc port")
     add("--drain-timeout", duration, "30s", "how long open requests may take after SIGTERM")
     add("--ha-enable-leader-election", boolean, False, "active-passive: only the leader is ready")
+    add("--ha-lease-name", str, "", "the election's Lease; otherwise epp-NAMESPACE-POOL.llm-d.ai")
+    add("--ha-lease-duration", time_limit, "15s", "how long standbys wait for a silent leader")
+    add("--ha-renew-deadline", time_limit, None, "a leader that cannot renew for this long steps down; otherwise never")
+    add("--ha-retry-period", time_limit, None, "between tries; otherwise 2s for the leader and 1s for a standby")
     add("--state-url", str, "", "active-active: a Valkey or Redis URL; otherwise $EPP_STATE_URL")
 
     add = group("security")
     add("--secure-serving", boolean, True, "TLS on the ext-proc port")
     add("--cert-path", path, None, "a folder with tls.crt and tls.key; otherwise a self-signed certificate")
-    add("--enable-cert-reload", boolean, False, "follow changes to that folder")
+    add("--client-ca-file", path, None, "require client certificates from this CA on the ext-proc port")
+    add("--enable-cert-reload", boolean, False, "follow changes to --cert-path and --client-ca-file")
     add("--tls-min-version", str, "", "VersionTLS12 or VersionTLS13")
     add("--tls-cipher-suites", str, "", "TLS 1.2 cipher suites, by IANA name, comma-separated")
     add(
@@ -135,6 +162,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     add, limits = group("limits"), Limits()
     add("--max-body-size", size_limit, f"{limits.body_bytes >> 20}Mi", "one request body, or one gRPC message")
+    add("--max-request-body-size", size_or_nothing, None, "the same; empty allows up to --max-buffered-size")
     add("--max-inflated-size", size_limit, f"{limits.inflated_bytes >> 20}Mi", "a compressed body, once inflated")
     add("--max-json-depth", count, limits.json_depth, "nesting in a JSON body")
     add("--max-buffered-size", size_limit, f"{limits.buffered_bytes >> 20}Mi", "all request bytes held at one time")
@@ -155,6 +183,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("-v --v", int, 2, "log verbosity; 4 and above logs each request")
     add("--log-format --zap-encoder", str, None, "otherwise console on a terminal", choices=("json", "console"))
     add("--zap-log-level", str, "", "debug, info, error or a verbosity; wins over -v")
+    add("--fairness-id-metric-label-limit", count_or_zero, 1000, "tenants that metrics name; the rest count as other")
     add("--tracing", boolean, True, "export traces when OTEL_* variables ask for them")
 
     for name, kind in (WITHOUT_EFFECT | dict.fromkeys(REMOVED, str)).items():
@@ -167,6 +196,9 @@ _METAVARS: dict[Callable[[str], Any], str] = {
     port: "PORT",
     ports: "PORTS",
     path: "PATH",
+    words: "LIST",
+    size_or_nothing: "SIZE",
+    count_or_zero: "N",
     duration: "DURATION",
     size: "SIZE",
     int: "N",
@@ -184,6 +216,8 @@ WITHOUT_EFFECT: dict[str, Callable[[str], Any]] = {
     "--refresh-prometheus-metrics-interval": duration,
     "--allow-experimental-plugins": boolean,
     "--enable-grpc-stream-metrics": boolean,
+    "--enable-tool-calling-telemetry": boolean,
+    "--plugin-state-staleness-threshold": duration,
 }
 """The Go picker's flags that mean nothing here. Each is accepted with a notice."""
 
@@ -197,10 +231,9 @@ REMOVED = (
 """Setting one is an error in the Go picker too."""
 
 
-def parse(arguments: Sequence[str], epilog: str = "") -> argparse.Namespace:
+def parse(arguments: Sequence[str], introduction: str = "") -> argparse.Namespace:
     """As pflag does: a boolean takes a value only after `=`, and stray words are passed over."""
-    parser = build_parser()
-    parser.epilog, parser.formatter_class = epilog, argparse.RawDescriptionHelpFormatter
+    parser = build_parser(introduction)
     switches = {name for action in parser._actions if action.type is boolean for name in action.option_strings}
     flags, strays = parser.parse_known_args([f"{word}=true" if word in switches else word for word in arguments])
     if unknown := [word for word in strays if word.startswith("-")]:
@@ -212,9 +245,14 @@ def parse(arguments: Sequence[str], epilog: str = "") -> argparse.Namespace:
             parser.error(f"{name} is gone; name the metric in the engineConfigs of core-metrics-extractor")
     if flags.config_file and flags.config_text:
         parser.error("give --config-file or --config-text, not both")
+    if flags.client_ca_file and not flags.secure_serving:
+        parser.error("--client-ca-file needs TLS, which --secure-serving turns off")
+    if flags.max_request_body_size is not None:
+        flags.max_body_size = flags.max_request_body_size or flags.max_buffered_size
     flags.given = {word.partition("=")[0] for word in arguments}
     flags.notices = [f"{name} has no effect here" for name in WITHOUT_EFFECT if _value(flags, name) is not None]
-    flags.notices += [f"{word!r} is ignored; a boolean flag takes its value after =" for word in strays]
+    # A template leaves an empty word where it leaves a flag out.
+    flags.notices += [f"{word!r} is ignored; a boolean flag takes its value after =" for word in strays if word]
     return flags
 
 

@@ -8,6 +8,10 @@ from collections.abc import Sequence
 
 from epp.api.errors import SetupError
 
+_ABOUT = """\
+epp is an endpoint picker for Kubernetes inference gateways: Envoy asks it which model server should take each request.
+With flags and no command it runs the picker, as in `epp --endpoints localhost:8000,localhost:8001`."""
+
 # Each is the module `epp.cli.NAME`, with a `main(arguments) -> int`, imported only when it is asked for.
 COMMANDS = {
     "check": "validate a config, with no cluster and no network",
@@ -24,17 +28,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names may hold what the locale cannot write.
     try:
-        if arguments and not arguments[0].startswith("-"):
+        if arguments and arguments[0] and not arguments[0].startswith("-"):
             return _run_command(arguments[0], arguments[1:])
         from epp.cli import flags
 
-        epilog = "commands:\n" + "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
-        parsed = flags.parse(arguments, epilog)
+        commands = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+        parsed = flags.parse(arguments, f"{_ABOUT}\n\ncommands (each takes --help):\n{commands}")
         from epp.cli import app
 
         return app.main(parsed)
     except SetupError as error:
-        print(f"epp: {error}", file=sys.stderr)
+        print(*(f"epp: {line}" for line in str(error).splitlines()), sep="\n", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -2,13 +2,13 @@
 
 import argparse
 import os
-import ssl
 from collections.abc import Sequence
 from typing import Any
 
 import httpx
 
 from epp.api.errors import SetupError
+from epp.api.tls import client_tls
 
 _ADVICE = {
     401: "it needs a valid bearer token; give --token or set EPP_TOKEN",
@@ -34,9 +34,7 @@ class Remote:
             raise SetupError("the token has a character that HTTP forbids")
         self._headers = {"authorization": f"Bearer {token}"} if token else {}
         try:
-            self._tls = ssl.create_default_context(cafile=flags.ca_file)
-            if flags.cert_file:
-                self._tls.load_cert_chain(flags.cert_file, flags.key_file)
+            self._tls = client_tls(flags.ca_file, flags.cert_file, flags.key_file)
         except OSError as error:
             raise SetupError(f"cannot load --ca-file, --cert-file or --key-file: {error.strerror}") from None
 

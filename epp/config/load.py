@@ -1,49 +1,67 @@
 """From YAML to a PickerConfig. No plugin is imported until the Director is built."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from epp.api.errors import SetupError
 from epp.api.limits import Limits
-from epp.config import unsupported
 from epp.config.schema import KIND, PickerConfig
 from epp.config.upgrade import upgrade
 from epp.yamlfiles.documents import Document, parse_documents, read_documents
-from epp.yamlfiles.validation import Invalid
+from epp.yamlfiles.tree import Node
+from epp.yamlfiles.validation import Invalid, validate
 
 _DEFAULT = "plugins: [{type: marginal-cost-scorer}]"
 
 
-def load_text(text: str, source: str = "the config", limits: Limits | None = None) -> PickerConfig:
-    return load_documents(parse_documents(text, source, limits or Limits()), source)
+def load_text(
+    text: str, source: str = "the config", limits: Limits | None = None, gates: Sequence[str] = ()
+) -> PickerConfig:
+    return _load(_the_config(parse_documents(text, source, limits or Limits()), source), None, gates)
 
 
-def load_file(path: Path, limits: Limits | None = None) -> PickerConfig:
-    config = load_documents(read_documents(path, limits or Limits()), str(path))
-    config._folder = path.absolute().parent
-    return config
+def load_file(path: Path, limits: Limits | None = None, gates: Sequence[str] = ()) -> PickerConfig:
+    return _load(_the_config(read_documents(path, limits or Limits()), str(path)), path.absolute().parent, gates)
 
 
-def default_config() -> PickerConfig:
-    return load_text(_DEFAULT, "the default config")
+def default_config(gates: Sequence[str] = ()) -> PickerConfig:
+    return load_text(_DEFAULT, "the default config", gates=gates)
 
 
-def load_documents(documents: list[Document], source: str) -> PickerConfig:
-    written = _the_config(documents, source)
-    try:
-        root, notices = upgrade(written.root, os.environ)
-        unsupported.refuse_fields(root)
-    except Invalid as invalid:
-        raise SetupError(written.describe(invalid.node, invalid.cause)) from None
-    document = Document(source, root)
-    config = document.validate(PickerConfig)
-    config._document = document
-    for node, text in notices:
+def load_sound_part(
+    written: Document, folder: Path | None = None, gates: Sequence[str] = ()
+) -> tuple[PickerConfig, list[str]]:
+    """The config without its faulty fields, and a line for each of those. Building it may show further faults."""
+    upgraded = upgrade(written.root, os.environ, gates)
+    config, faults = _validate_what_can_be(upgraded.root)
+    config._document, config._folder = Document(written.source, upgraded.root), folder
+    for node, text in upgraded.notices:
         config.notice(node, text)
-    queue_settings = [node for name, node in root.at("flowControl").entries.items() if name != "saturationDetector"]
+    flow_control = upgraded.root.at("flowControl").entries
+    queue_settings = [node for name, node in flow_control.items() if name != "saturationDetector"]
     if queue_settings and not config.gate("flowControl"):
         config.notice(queue_settings[0], "has no effect without `featureGates: [flowControl]`")
+    return config, [written.describe(fault.node, fault.cause) for fault in (*upgraded.faults, *faults)]
+
+
+def _load(written: Document, folder: Path | None, gates: Sequence[str]) -> PickerConfig:
+    config, faults = load_sound_part(written, folder, gates)
+    if faults:
+        raise SetupError("\n".join(faults))
     return config
+
+
+def _validate_what_can_be(root: Node) -> tuple[PickerConfig, list[Invalid]]:
+    """Takes faulty nodes out of the tree until it fits. What goes wrong only through that is not reported."""
+    faults: list[Invalid] = []
+    while True:
+        try:
+            return validate(PickerConfig, root), faults
+        except Invalid as invalid:
+            faults = faults or invalid.all
+            if not sum(root.remove(fault.node) for fault in invalid.all):
+                root.value = None
 
 
 def _the_config(documents: list[Document], source: str) -> Document:

@@ -13,6 +13,7 @@ from epp.yamlfiles.documents import Document
 from epp.yamlfiles.tree import Location, Node
 
 KIND = "EndpointPickerConfig"
+API_VERSION = "llm-d.ai/v1alpha1"
 EXTENSION_API_VERSION = "inference.networking.x-k8s.io/v1alpha1"
 
 
@@ -100,11 +101,12 @@ class DataLayerSpec(Params):
     inject_defaults: bool = True
     """False leaves out the default sources and extractors."""
     discovery: Reference | None = None
-    """A `file-discovery` plugin, to run without Kubernetes."""
+    """A `file-discovery` plugin, to run without Kubernetes. `llm-d.ai/v1` writes it as `discovery.endpoints`."""
 
 
 class PickerConfig(Params):
     api_version: Literal["llm-d.ai/v1alpha1", "inference.networking.x-k8s.io/v1alpha1"] = "llm-d.ai/v1alpha1"
+    """`llm-d.ai/v1` loads too."""
     kind: Literal["EndpointPickerConfig"] = "EndpointPickerConfig"
     feature_gates: list[str] = Field(default_factory=list)
     """`flowControl` turns queueing on."""

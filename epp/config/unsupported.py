@@ -41,6 +41,16 @@ NEAREST_TYPE = {
     # Several clusters
     **{f"multicluster-{name}": name for name in _MULTICLUSTER},
     "multicluster-metrics-extractor": "core-metrics-extractor",
+    "latency-observer-producer-hub": "inflight-load-producer",
+    "latency-observation-scorer-hub": "marginal-cost-scorer",
+    # Newer than the Go picker's last release
+    "header-profile-handler": "disagg-profile-handler",
+    "max-saturation-detector": "utilization-detector",
+    "redis-syncer": "inflight-load-producer",
+    "kv-events-source": "approx-prefix-cache-producer",
+    "models-responder": "models-data-source",
+    "k8s-peer-discovery": "inflight-load-producer",
+    "outlen-bucket": "marginal-cost-scorer",
     # Protocols and reporting
     "vllmgrpc-parser": "passthrough-parser",
     "sglanghttp-parser": "passthrough-parser",
@@ -62,35 +72,53 @@ NEAREST_TYPE = {
 }
 
 _REPLICAS = "replicas share their state through --state-url"
+_UNDEFINED = "no release of the Go picker defines what it means"
 _FIELDS = {
-    (
-        "flowControl",
-        "enableEviction",
-    ): "running requests are never evicted; limit them with defaultNegativePriorityBand",
-    ("dataLayer", "peerDiscovery"): _REPLICAS,
-    ("dataLayer", "crossReplicaSyncerPluginRef"): _REPLICAS,
-    ("dataLayer", "crossReplicaSyncInterval"): _REPLICAS,
+    "flowControl.enableEviction": "running requests are never evicted; limit them with defaultNegativePriorityBand",
+    "flowControl.bandSelectionPolicyPluginRef": _UNDEFINED,
+    "requestHandler.composeFairnessIDs": _UNDEFINED,
+    "dataLayer.peerDiscovery": _REPLICAS,
+    "dataLayer.discovery.peers": _REPLICAS,
+    "dataLayer.crossReplica": _REPLICAS,
+    "dataLayer.crossReplicaSyncerPluginRef": _REPLICAS,
+    "dataLayer.crossReplicaSyncInterval": _REPLICAS,
+    "dataLayer.crossReplicaPublishTimeout": _REPLICAS,
 }
+_BAND_FIELDS = ("maxBytesPerFlow", "maxRequestsPerFlow")
 _PARAMETERS = {
     "token-producer": {"udsTokenizerConfig": "use vllm.url, or no parameters for an estimate"},
     "prefix-cache-affinity-filter": {"latencyPredictionInfoProducerName": "latency is not predicted; remove it"},
 }
 
 
-def refuse_fields(root: Node) -> None:
-    for (section, name), instead in _FIELDS.items():
-        _refuse(root.at(section), name, instead)
+def remove_fields(root: Node) -> list[Invalid]:
+    """Takes out the fields that we lack, and returns a fault for each one that asks for something."""
+    faults = []
+    for path, instead in _FIELDS.items():
+        *section, name = path.split(".")
+        faults += _remove(root.at(*section), name, instead)
+    flow = root.at("flowControl")
+    for band in (
+        flow.at("defaultPriorityBand"),
+        flow.at("defaultNegativePriorityBand"),
+        *flow.at("priorityBands").items,
+    ):
+        for name in _BAND_FIELDS:
+            faults += _remove(band, name, _UNDEFINED)
+    return faults
 
 
 def refuse_parameters(type_name: str, parameters: Node) -> Node:
-    """Returns those that are left."""
+    """Returns those that are left. Raises `Invalid`."""
     parameters = parameters.copy()
     for name, instead in _PARAMETERS.get(type_name, {}).items():
-        _refuse(parameters, name, instead)
+        for fault in _remove(parameters, name, instead):
+            raise fault
     return parameters
 
 
-def _refuse(parent: Node, name: str, instead: str) -> None:
-    """Raises `Invalid` for a setting that asks for what we lack, and removes one that only switches it off."""
+def _remove(parent: Node, name: str, instead: str) -> list[Invalid]:
+    """A setting that only switches the thing off is no fault."""
     if (node := parent.entries.pop(name, None)) and node.value and node.text.lower() not in ("false", "no", "off"):
-        raise Invalid(node, f"{name} is not supported; {instead}")
+        return [Invalid(node, f"{name} is not supported; {instead}")]
+    return []

@@ -1,17 +1,20 @@
-"""Rewrites every older spelling as today's, so that nothing else needs to know of them.
+"""Rewrites every other spelling of the format as the schema's, so that nothing else needs to know of them.
 
 The step is pure, and moves nodes, so a later error still names the line and the field that the author wrote.
 Whatever has the wrong shape is left as it is, for the schema to refuse.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from epp.api.request import BYTES_PER_TOKEN
+from epp.config import unsupported
+from epp.config.schema import API_VERSION, EXTENSION_API_VERSION
 from epp.yamlfiles.tree import Node
 from epp.yamlfiles.validation import Invalid, suggestion
 
 FLOW_CONTROL_VARIABLE = "ENABLE_EXPERIMENTAL_FLOW_CONTROL_LAYER"
+_V1 = "llm-d.ai/v1"
 
 TYPE_ALIASES = {
     "by-label-selector": "label-selector-filter",
@@ -47,23 +50,36 @@ _PRODUCER_PARAMETERS = (
 )
 
 
-def upgrade(root: Node, environment: Mapping[str, str]) -> tuple[Node, list[tuple[Node, str]]]:
-    """Returns the new tree, and a notice for each thing that was passed over. Raises `Invalid`."""
-    step = _Upgrade(root.copy())
+def upgrade(root: Node, environment: Mapping[str, str], gates: Sequence[str] = ()) -> "Upgrade":
+    """`gates` are those of `--feature-gates`, which beat the file's."""
+    step = Upgrade(root.copy())
+    step.version()
+    step.faults += unsupported.remove_fields(step.root)
     step.fields()
-    step.gates(environment.get(FLOW_CONTROL_VARIABLE, ""))
+    step.gates(environment.get(FLOW_CONTROL_VARIABLE, ""), gates)
     step.types()
     step.notification_sources()
     step.parameters()
     step.prefix_producers()
     step.pd_thresholds()
-    return step.root, step.notices
+    return step
 
 
 @dataclass
-class _Upgrade:
+class Upgrade:
     root: Node
     notices: list[tuple[Node, str]] = field(default_factory=list)
+    """One for each thing that was passed over."""
+    faults: list[Invalid] = field(default_factory=list)
+
+    def version(self) -> None:
+        """`llm-d.ai/v1` differs only in fields that the others may use too."""
+        version = self.root.at("apiVersion")
+        if version.value not in (None, _V1, API_VERSION, EXTENSION_API_VERSION):
+            cause = f"should be {API_VERSION!r} or {_V1!r}, or the older {EXTENSION_API_VERSION!r}"
+            self.faults.append(Invalid(version, f"{cause}, not {version.text!r}"))
+        if version.value not in (None, EXTENSION_API_VERSION):
+            self.root.entries["apiVersion"] = Node.of(API_VERSION, version.line, version.path)
 
     def fields(self) -> None:
         root = self.root
@@ -73,29 +89,36 @@ class _Upgrade:
         self._move(root, "parser", "requestHandler", "parsers")
         self._move(root, "saturationDetector", "flowControl", "saturationDetector")
         self._move(root, "data", "dataLayer")
+        discovery = root.at("dataLayer", "discovery")
+        if (endpoints := discovery.entries.pop("endpoints", None)) and endpoints.value is not None:
+            if older := discovery.entries.pop("pluginRef", None):
+                self._put(older, endpoints, "pluginRef")
+            discovery.value = endpoints.value if not discovery.entries else endpoints.entries | discovery.entries
+        if discovery.value == {}:
+            discovery.value = None
         # The inference extension's guide had this slip for several releases, and it can mean only one thing.
         for profile in root.at("schedulingProfiles").items:
             if (members := profile.at("plugins").items) and (slip := profile.entries.pop("-pluginRef", None)):
                 members.append(Node({"pluginRef": slip}, slip.line, slip.path))
                 self.notices.append((slip, "read as `- pluginRef`; put a space after the dash"))
 
-    def gates(self, variable: str) -> None:
+    def gates(self, variable: str, from_flag: Sequence[str]) -> None:
         """Leaves the names of the gates that are on."""
         gates = self.root.at("featureGates")
         if gates.value is not None and not isinstance(gates.value, list):
             return
         flow_control = _SWITCHES.get(variable.lower(), False)
-        for gate in gates.items:
+        for gate in (*gates.items, *(Node.of(text, path=("--feature-gates",)) for text in from_flag)):
             name, equals, setting = (part.strip() for part in gate.text.partition("="))
             if not name or (equals and setting.lower() not in _SWITCHES):
-                raise Invalid(gate, "a feature gate is written NAME, NAME=true or NAME=false")
-            if name == "flowControl":
+                self.faults.append(Invalid(gate, "a feature gate is written NAME, NAME=true or NAME=false"))
+            elif name == "flowControl":
                 flow_control = _SWITCHES[setting.lower()] if equals else True
             elif name in _IDLE_GATES:
                 self.notices.append((gate, f"the feature gate {name} has no effect here"))
             else:
                 nearest = suggestion(name, ("flowControl", *_IDLE_GATES))
-                raise Invalid(gate, f"unknown feature gate {name!r}; {nearest}")
+                self.faults.append(Invalid(gate, f"unknown feature gate {name!r}; {nearest}"))
         self.root.entries["featureGates"] = Node.of(["flowControl"] if flow_control else [], gates.line)
 
     def types(self) -> None:
@@ -123,7 +146,7 @@ class _Upgrade:
                 cause = (
                     f"the older flat form cannot be mixed with the nested one; use {'.'.join(_FLAT_DISAGG[flat[0]])}"
                 )
-                raise Invalid(parameters.at(flat[0]), cause)
+                self.faults.append(Invalid(parameters.at(flat[0]), cause))
             for name in flat:
                 self._move(parameters, name, *_FLAT_DISAGG[name])
         for plugin in self._plugins("token-producer"):

@@ -18,7 +18,7 @@ from epp.datalayer.followed_file import FollowedFile
 from epp.datalayer.kubernetes import credentials, inference
 from epp.datalayer.kubernetes.access import Authorizer
 from epp.datalayer.kubernetes.client import Client
-from epp.datalayer.kubernetes.election import Election
+from epp.datalayer.kubernetes.election import LEASE_SECONDS, Election, Terms
 from epp.datalayer.kubernetes.pods import Pods, Target
 from epp.datalayer.kubernetes.proxy import PodProxy
 from epp.datalayer.sources.file_discovery import FileDiscovery
@@ -46,6 +46,10 @@ class Settings:
     endpoints_file: Path | None = None
     objectives_file: Path | None = None
     ha_enable_leader_election: bool = False
+    ha_lease_name: str = ""
+    ha_lease_duration: float = LEASE_SECONDS
+    ha_renew_deadline: float | None = None
+    ha_retry_period: float | None = None
 
     @classmethod
     def from_flags(cls, flags: object) -> Self:
@@ -83,8 +87,9 @@ async def start(
     _check(settings, plugin is not None)
     discovery = Discovery()
     namespace = settings.namespace or os.environ.get("NAMESPACE")
+    publisher = objectives.Publisher(into, settings.pool, settings.pool_group)
     if settings.objectives_file:
-        discovery.jobs["objectives-file"] = await _load_objectives(settings.objectives_file, settings, into, limits)
+        discovery.jobs["objectives-file"] = await _load_objectives(settings.objectives_file, publisher, limits)
 
     if plugin or settings.endpoints or settings.endpoints_file:
         pool.namespace = namespace or "default"
@@ -102,7 +107,7 @@ async def start(
         source = credentials.find(settings.kubeconfig, settings.context)
         pool.namespace = namespace or source.namespace or "default"
         async with Client(source) as client:
-            _use_kubernetes(discovery, client, settings, pool, into)
+            _use_kubernetes(discovery, client, settings, pool, publisher)
             yield discovery
 
 
@@ -131,31 +136,31 @@ def _check(settings: Settings, has_plugin: bool) -> None:
 
 
 async def _load_objectives(
-    path: Path, settings: Settings, into: Objectives, limits: Limits
+    path: Path, publisher: objectives.Publisher, limits: Limits
 ) -> Callable[[], Awaitable[None]]:
     async def apply(documents: list[Document]) -> None:
-        ours, others = [], []
-        for item in objectives.read_written(documents, str(path)):
-            if not settings.pool or item.refers_to(settings.pool, settings.pool_group):
-                ours.append(item)
-            else:
-                others.append(item.metadata.name)
-        if others:
-            log.warning("ignoring objects whose poolRef names another pool", extra={"file": str(path), "names": others})
-        objectives.publish(ours, into)
+        manifests = objectives.read_written(documents, str(path))
+        # A selector may yet match, once the pool's labels are known.
+        by_name = [item for item in manifests if not getattr(item.spec, "pool_selector", None)]
+        if others := [item.metadata.name for item in by_name if not publisher.applies(item)]:
+            log.warning("ignoring objects that are for another pool", extra={"file": str(path), "names": others})
+        publisher.offer(manifests)
 
     file = FollowedFile(path, limits, apply)
     await file.load()
     return file.follow
 
 
-def _use_kubernetes(discovery: Discovery, client: Client, settings: Settings, pool: Pool, into: Objectives) -> None:
+def _use_kubernetes(
+    discovery: Discovery, client: Client, settings: Settings, pool: Pool, publisher: objectives.Publisher
+) -> None:
     pods = Pods(client, pool)
     mirrors = {}
     if settings.pool:
-        discovery.jobs["pool"] = inference.PoolWatch(client, pool, settings.pool_group, pods.follow).run
+        watch = inference.PoolWatch(client, pool, settings.pool_group, pods.follow, publisher.follow_labels)
+        discovery.jobs["pool"] = watch.run
         if not settings.objectives_file:
-            mirrors = inference.objective_mirrors(client, pool, settings.pool_group, into)
+            mirrors = inference.objective_mirrors(client, pool.namespace, publisher)
     else:
         pods.follow(Target(settings.endpoint_selector, tuple(dict.fromkeys(settings.endpoint_target_ports))))
 
@@ -169,6 +174,7 @@ def _use_kubernetes(discovery: Discovery, client: Client, settings: Settings, po
     if not credentials.in_cluster():
         discovery.proxy = PodProxy(client).request
     if settings.ha_enable_leader_election:
-        election = Election(client, pool)
+        timing = settings.ha_lease_duration, settings.ha_renew_deadline, settings.ha_retry_period
+        election = Election(client, pool, Terms(settings.ha_lease_name, *timing))
         discovery.jobs["election"] = election.run
         discovery.is_leader, discovery.resign = election.is_leader, election.resign

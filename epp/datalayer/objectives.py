@@ -1,19 +1,22 @@
 """Reads InferenceObjective and InferenceModelRewrite objects, from the cluster or from a file."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field, ValidationError
 
 from epp.api.errors import SetupError
 from epp.api.plugin import Params
+from epp.api.selectors import LabelSelector
 from epp.state.objectives import Objectives, RewriteRule
 from epp.yamlfiles.documents import Document
 from epp.yamlfiles.validation import suggestion
 
 POOL_GROUP = "inference.networking.k8s.io"
-API_VERSIONS = ("llm-d.ai/v1alpha2", "inference.networking.x-k8s.io/v1alpha2")
-"""Where both have an object of one kind and name, the first wins."""
+V1 = "llm-d.ai/v1"
+_ALPHA = ("llm-d.ai/v1alpha2", "inference.networking.x-k8s.io/v1alpha2")
+API_VERSIONS = {"InferenceObjective": (V1, *_ALPHA), "InferenceModelRewrite": _ALPHA}
+"""By kind. Where several have an object of one name for the pool, the first wins."""
 
 
 class Metadata(Params):
@@ -28,13 +31,29 @@ class PoolRef(Params):
     group: str = POOL_GROUP
     kind: str = "InferencePool"
 
+    def names(self, pool: str, group: str) -> bool:
+        return (self.name, self.group) == (pool, group)
+
 
 class Spec(Params):
     pool_ref: PoolRef | None = None
 
+    def applies_to(self, pool: str, group: str, labels: Mapping[str, str]) -> bool:
+        return self.pool_ref is None or self.pool_ref.names(pool, group)
+
 
 class ObjectiveSpec(Spec):
     priority: int | None = None
+
+
+class ObjectiveSpecV1(Params):
+    priority: int | None = None
+    pool_refs: tuple[PoolRef, ...] = ()
+    pool_selector: LabelSelector | None = None
+
+    def applies_to(self, pool: str, group: str, labels: Mapping[str, str]) -> bool:
+        selected = self.pool_selector is not None and self.pool_selector.matches(labels)
+        return selected or any(reference.names(pool, group) for reference in self.pool_refs)
 
 
 class ModelMatch(Params):
@@ -63,32 +82,38 @@ class RewriteSpec(Spec):
 
 
 class Manifest(Params):
-    api_version: str = API_VERSIONS[0]
+    api_version: str = _ALPHA[0]
     kind: str
     metadata: Metadata
-    spec: Spec
+    spec: Spec | ObjectiveSpecV1
     status: Any = None
-
-    def refers_to(self, pool: str, group: str) -> bool:
-        reference = self.spec.pool_ref
-        return reference is None or (reference.name, reference.group) == (pool, group)
 
 
 class Objective(Manifest):
     spec: ObjectiveSpec
 
 
+class ObjectiveV1(Manifest):
+    spec: ObjectiveSpecV1
+
+
 class Rewrite(Manifest):
     spec: RewriteSpec
 
 
-KINDS: dict[str, type[Manifest]] = {"InferenceObjective": Objective, "InferenceModelRewrite": Rewrite}
+KINDS = tuple(API_VERSIONS)
+
+
+def _model_of(item: Mapping[str, Any]) -> type[Manifest]:
+    if item["kind"] == "InferenceModelRewrite":
+        return Rewrite
+    return ObjectiveV1 if item.get("apiVersion") == V1 else Objective
 
 
 def read_stored(item: dict[str, Any]) -> Manifest:
     """The API server has checked it, and a newer CRD may have fields that mean nothing here."""
     try:
-        return KINDS[item["kind"]].model_validate(item, extra="ignore")
+        return _model_of(item).model_validate(item, extra="ignore")
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
@@ -107,9 +132,9 @@ def read_written(documents: Sequence[Document], source: str) -> list[Manifest]:
             raise document.fault((), f"expected an object whose kind is {' or '.join(KINDS)}")
         if kind not in KINDS:
             raise document.fault(("kind",), f"unknown kind {kind!r}; {suggestion(kind, KINDS)}")
-        manifest = document.validate(KINDS[kind])
-        if manifest.api_version not in API_VERSIONS:
-            raise document.fault(("apiVersion",), f"should be {' or '.join(API_VERSIONS)}")
+        manifest = document.validate(_model_of(document.value))
+        if manifest.api_version not in API_VERSIONS[kind]:
+            raise document.fault(("apiVersion",), f"should be {' or '.join(sorted(API_VERSIONS[kind], reverse=True))}")
         for index, rule in enumerate(manifest.spec.rules if isinstance(manifest, Rewrite) else ()):
             if not rule.targets:
                 raise document.fault(("spec", "rules", index), "a rule with no `targets` would do nothing")
@@ -118,13 +143,34 @@ def read_written(documents: Sequence[Document], source: str) -> list[Manifest]:
     return list(found.values())
 
 
+class Publisher:
+    """Hands on those manifests that apply to the pool, whose labels may change. With no `pool`, all of them do."""
+
+    def __init__(self, into: Objectives, pool: str, group: str) -> None:
+        self._into, self._pool, self._group = into, pool, group
+        self._manifests: Sequence[Manifest] = ()
+        self._labels: Mapping[str, str] = {}
+
+    def applies(self, manifest: Manifest) -> bool:
+        return not self._pool or manifest.spec.applies_to(self._pool, self._group, self._labels)
+
+    def offer(self, manifests: Sequence[Manifest]) -> None:
+        self._manifests = manifests
+        publish(filter(self.applies, manifests), self._into)
+
+    def follow_labels(self, labels: Mapping[str, str]) -> None:
+        self._labels = labels
+        self.offer(self._manifests)
+
+
 def publish(manifests: Iterable[Manifest], into: Objectives) -> None:
     """Older rewrites come first. Those of equal or unknown age keep their order."""
     manifests = list(manifests)
-    preferred = {(m.kind, m.metadata.name) for m in manifests if m.api_version == API_VERSIONS[0]}
-    kept = [m for m in manifests if m.api_version == API_VERSIONS[0] or (m.kind, m.metadata.name) not in preferred]
+    by_preference = sorted(manifests, key=lambda m: API_VERSIONS[m.kind].index(m.api_version), reverse=True)
+    preferred = {(m.kind, m.metadata.name): m for m in by_preference}
+    kept = [m for m in manifests if preferred[m.kind, m.metadata.name] is m]
     kept.sort(key=lambda m: (m.metadata.creation_timestamp is None, m.metadata.creation_timestamp or ""))
-    into.priorities = {m.metadata.name: m.spec.priority or 0 for m in kept if isinstance(m, Objective)}
+    into.priorities = {m.metadata.name: m.spec.priority or 0 for m in kept if isinstance(m, Objective | ObjectiveV1)}
     into.replace_rules(
         RewriteRule(
             source=manifest.metadata.name,

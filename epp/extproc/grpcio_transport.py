@@ -67,20 +67,20 @@ def _credentials(tls: Tls) -> grpc.ServerCredentials:
         raise SetupError("grpcio cannot refuse TLS 1.2, as --tls-min-version asks; use --transport=direct")
     if tls.ciphers:
         os.environ["GRPC_SSL_CIPHER_SUITES"] = tls.ciphers
-    served = tls.current
+    served, client_ca = tls.current, tls.client_ca
 
     def configuration() -> grpc.ServerCertificateConfiguration:
-        return grpc.ssl_server_certificate_configuration([(served.key, served.certificate)])
+        return grpc.ssl_server_certificate_configuration([(served.key, served.certificate)], client_ca)
 
     def if_changed() -> grpc.ServerCertificateConfiguration | None:
         """grpcio calls this before each handshake, on a thread of its own."""
-        nonlocal served
-        if served is tls.current:
+        nonlocal served, client_ca
+        if served is tls.current and client_ca is tls.client_ca:
             return None
-        served = tls.current
+        served, client_ca = tls.current, tls.client_ca
         return configuration()
 
-    return grpc.dynamic_ssl_server_credentials(configuration(), if_changed)  # type: ignore[arg-type]
+    return grpc.dynamic_ssl_server_credentials(configuration(), if_changed, client_ca is not None)  # type: ignore[arg-type]
 
 
 async def _accepts_others(listener: Listener, ciphers: str) -> bool:

@@ -62,7 +62,7 @@ class Tls:
         protocol: str = "h2",
         client_ca_file: Path | None = None,
     ) -> None:
-        """Only `server_context` takes up `protocol` and `client_ca_file`."""
+        """Only `server_context` takes up `protocol`. With `client_ca_file`, clients must have a certificate."""
         if min_version not in _VERSIONS:
             raise SetupError(f"--tls-min-version is VersionTLS12 or VersionTLS13, not {min_version!r}")
         self.min_version = _VERSIONS[min_version]
@@ -84,7 +84,7 @@ class Tls:
         def use_latest(connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
             connection.context = self._latest
 
-        context = self._new_context(self.current, self._client_ca)
+        context = self._new_context(self.current, self.client_ca)
         context.sni_callback = use_latest  # It is called whether or not the client names a server.
         return context
 
@@ -98,7 +98,7 @@ class Tls:
         """Files that are missing, half written or mismatched leave the last good ones in use."""
         try:
             pair = read_key_pair(self._folder) if self._folder else self.current
-            if (client_ca := self._read_client_ca()) != self._client_ca or pair != self.current:
+            if (client_ca := self._read_client_ca()) != self.client_ca or pair != self.current:
                 self._adopt(pair, client_ca)
                 log.info("serving a new certificate", extra={"folder": str(self._folder)})
             self._complaint = ""
@@ -115,7 +115,7 @@ class Tls:
 
     def _adopt(self, pair: KeyPair, client_ca: bytes | None) -> None:
         self._latest = self._new_context(pair, client_ca)
-        self.current, self._client_ca = pair, client_ca
+        self.current, self.client_ca = pair, client_ca
 
     def _new_context(self, pair: KeyPair, client_ca: bytes | None) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -13,12 +13,13 @@ from pydantic import BaseModel
 from epp.api.errors import SetupError
 from epp.api.limits import Limits
 from epp.yamlfiles import validation
-from epp.yamlfiles.tree import Location, Node, TreeReader
+from epp.yamlfiles.tree import Location, Node, OverLimit, TreeReader
 
 M = TypeVar("M", bound=BaseModel)
 
 # YAML refuses a tab even on a blank line or before a comment, where it can mean nothing.
 _IDLE_TABS = re.compile(r"^ *\t[ \t]*+(?=#|$)", re.MULTILINE)
+_MANIFEST = re.compile(r"^(apiVersion|kind|plugins|endpoints):", re.MULTILINE)
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -26,6 +27,8 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\uf
 class Document:
     source: str
     root: Node
+    name: str = ""
+    """The key that it stands under, if it is a part of something else."""
 
     @cached_property
     def value(self) -> Any:
@@ -49,7 +52,7 @@ class Document:
             raise SetupError(self.describe(invalid.node, invalid.cause)) from None
 
 
-def parse_documents(text: str, source: str, limits: Limits) -> list[Document]:
+def parse_documents(text: str, source: str, limits: Limits, first_line: int = 1) -> list[Document]:
     """Every document that is not empty. A ConfigMap gives the files in it, and a List its items, if it has any."""
     if len(text) > limits.file_bytes:
         raise _too_large(source, limits)
@@ -63,16 +66,23 @@ def parse_documents(text: str, source: str, limits: Limits) -> list[Document]:
             raise SetupError(f"{source}:{line}: the character {found[0]!r} is not allowed in YAML")
         return reader.read(text, first_line)
 
-    def unwrap(node: Node) -> Iterator[Node]:
+    def unwrap(node: Node) -> Iterator[Document]:
         files = node.at("data").entries
-        if node.at("kind").text == "ConfigMap" and files:
-            for name in [name for name in files if name.endswith((".yaml", ".yml", ".json"))] or files:
-                roots = read(files[name].text, files[name].line + 1)
-                yield from _listed(root for root in roots if root.entries or root.items)
-        else:
-            yield node
+        if node.at("kind").text != "ConfigMap" or not files:
+            yield Document(source, node)
+            return
+        named_as_yaml = [name for name in files if name.endswith((".yaml", ".yml", ".json"))]
+        for name in named_as_yaml or files:
+            try:
+                roots = read(files[name].text, files[name].first_line)
+            except SetupError as fault:
+                if named_as_yaml or isinstance(fault, OverLimit) or _MANIFEST.search(files[name].text):
+                    raise
+                continue  # A script, or some other program's settings.
+            for root in _listed(root for root in roots if root.entries or root.items):
+                yield Document(source, root, name)
 
-    return [Document(source, node) for root in _listed(read(text, 1)) for node in unwrap(root)]
+    return [document for root in _listed(read(text, first_line)) for document in unwrap(root)]
 
 
 def _listed(nodes: Iterable[Node]) -> Iterator[Node]:

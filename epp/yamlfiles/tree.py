@@ -34,6 +34,10 @@ _PASTED = {
 }
 
 
+class OverLimit(SetupError):
+    """A file that may be sound, but is larger than the limits allow."""
+
+
 @dataclass(eq=False, slots=True)
 class Node:
     value: Any
@@ -43,6 +47,13 @@ class Node:
     """Where the file has it. A node that is moved keeps its line and path."""
     text: str = ""
     """A scalar, as written."""
+    is_block: bool = False
+    """Whether that text starts on the next line, after a `|`."""
+
+    @property
+    def first_line(self) -> int:
+        """Where a file that this scalar holds begins."""
+        return self.line + self.is_block
 
     @classmethod
     def of(cls, value: Any, line: int = 0, path: tuple[str | int, ...] = ()) -> Node:
@@ -94,6 +105,15 @@ class Node:
         for key in location:
             node = node.child(key) or node
         return node
+
+    def remove(self, unwanted: Node) -> bool:
+        """Takes out the descendant that stands where `unwanted` does, which may be a copy. False if there is none."""
+        for parent in self.walk():
+            for key, child in (*parent.entries.items(), *enumerate(parent.items)):
+                if (child.path, child.line) == (unwanted.path, unwanted.line):
+                    del parent.value[key]
+                    return True
+        return False
 
     def copy(self) -> Node:
         if isinstance(self.value, dict):
@@ -175,6 +195,7 @@ class TreeReader:
         elif isinstance(event, yaml.SequenceStartEvent):
             node.value = [self._node(item, (*path, n)) for n, item in enumerate(self._until(yaml.SequenceEndEvent))]
         else:
+            node.is_block = event.style in ("|", ">")
             is_text = event.tag.endswith(":str") if event.tag else bool(event.style)
             node.value = node.text if is_text else _scalar(node.text)
             if not (event.style or node.text.isascii()) and (cause := _pasting_fault(node.text)):
@@ -220,9 +241,13 @@ class TreeReader:
         self._characters += len(node.text)
         most_nodes, most_bytes = self._limits.yaml_nodes, self._limits.file_bytes
         if self._nodes > most_nodes:
-            raise self._fault(line, f"more than {most_nodes} values, with aliases expanded (--max-yaml-nodes)")
+            raise self._fault(
+                line, f"more than {most_nodes} values, with aliases expanded (--max-yaml-nodes)", OverLimit
+            )
         if self._characters > most_bytes:
-            raise self._fault(line, f"more than {most_bytes} bytes, with aliases expanded (--max-config-size)")
+            raise self._fault(
+                line, f"more than {most_bytes} bytes, with aliases expanded (--max-config-size)", OverLimit
+            )
         if len(node.path) > MAX_DEPTH:
             raise self._fault(line, f"nested more than {MAX_DEPTH} deep")
 
@@ -241,5 +266,5 @@ class TreeReader:
                 return self._fault(near + self._first_line, pasted)
         return self._fault(index + self._first_line, cause)
 
-    def _fault(self, line: int, cause: str) -> SetupError:
-        return SetupError(f"{self._source}:{line}: {cause}")
+    def _fault(self, line: int, cause: str, kind: type[SetupError] = SetupError) -> SetupError:
+        return kind(f"{self._source}:{line}: {cause}")

@@ -23,10 +23,13 @@ _MOST_NAMES_SHOWN = 12
 
 
 class Invalid(Exception):
+    """What is wrong with a node. `all` has this fault and then any others that were found with it."""
+
     def __init__(self, node: Node, cause: str) -> None:
         super().__init__(cause)
         self.node = node
         self.cause = cause
+        self.all = [self]
 
 
 def suggestion(word: str, valid: Iterable[str], otherwise: str = "") -> str:
@@ -48,9 +51,21 @@ def validate(model: type[M], node: Node, unknown: list[Invalid] | None = None) -
         except ValidationError as failure:
             errors = failure.errors(include_url=False)
         if not sum(_mend(model, node, error, unknown) for error in errors):
-            # A misspelt field explains a missing one.
-            first = min(errors, key=lambda error: (error["type"] == "missing", node.closest(error["loc"]).line))
-            raise _explain(model, node, first)
+            raise _explain_all(model, node, errors)
+
+
+def _explain_all(model: type[BaseModel], root: Node, errors: list[ErrorDetails]) -> Invalid:
+    # A misspelt field explains a missing one, and each arm of a union complains of the same value.
+    misspelt_in = {error["loc"][:-1] for error in errors if error["type"] == "extra_forbidden"}
+    faults: dict[object, Invalid] = {}
+    for error in sorted(errors, key=lambda error: (error["type"] == "missing", root.closest(error["loc"]).line)):
+        if error["type"] != "missing":
+            faults.setdefault(root.closest(error["loc"]), _explain(model, root, error))
+        elif error["loc"][:-1] not in misspelt_in:
+            faults[error["loc"]] = _explain(model, root, error)
+    first, *others = faults.values()
+    first.all += others
+    return first
 
 
 def _mend(model: type[BaseModel], root: Node, error: ErrorDetails, unknown: list[Invalid] | None) -> bool:

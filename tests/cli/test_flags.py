@@ -1,8 +1,12 @@
+import tomllib
+
 import pytest
 
 from epp.api.units import parse_duration, parse_quantity
 from epp.cli import flags
-from epp.cli.main import main
+from epp.cli.app import App
+from epp.cli.main import COMMANDS, main
+from tests.harness.tools import ROOT
 
 GO_FLAGS = """
 --grpc-port 1 --grpc-health-port=2 --metrics-port 3 --pool-name p --pool-namespace n --pool-group g --config-text x
@@ -16,6 +20,9 @@ GO_FLAGS = """
 --drain-timeout 0 --allow-experimental-plugins --emit-endpoint-scores --enable-grpc-stream-metrics
 --grpc-max-recv-msg-size 10MiB --grpc-max-send-msg-size=1k --tls-min-version VersionTLS12 --tls-cipher-suites A,B
 --metrics-cert-dir /d --metrics-client-ca-file /e
+--feature-gates flowControl,a=false --feature-gates=b --ha-lease-name l --ha-lease-duration 30s --ha-renew-deadline 20s
+--ha-retry-period 5s --max-request-body-size 3Mi --client-ca-file /f --plugin-state-staleness-threshold 5m
+--fairness-id-metric-label-limit 0 --enable-tool-calling-telemetry
 """
 
 
@@ -24,6 +31,7 @@ def test_every_flag_of_the_go_picker_is_taken():
     assert (parsed.pool, parsed.namespace, parsed.endpoint_target_ports, parsed.v) == ("p", "n", [1, 2, 3], 5)
     assert (parsed.refresh_metrics_interval, parsed.drain_timeout, parsed.grpc_max_recv_msg_size) == (90, 0, 10 << 20)
     assert (parsed.metrics_endpoint_auth, parsed.health_checking, parsed.log_format) == (False, True, "json")
+    assert (parsed.feature_gates, parsed.max_body_size) == (["flowControl", "a=false", "b"], 3 << 20)
     assert sorted(parsed.notices) == sorted(f"{name} has no effect here" for name in flags.WITHOUT_EFFECT)
 
 
@@ -51,12 +59,57 @@ def test_a_boolean_takes_a_value_only_after_an_equals_sign():
         ("--max-body-size 0", "above 0"),
         ("--lora-info-metric x", "engineConfigs"),
         ("--config-file a --config-text b", "not both"),
+        ("--client-ca-file a --secure-serving=false", "needs TLS"),
+        ("--fairness-id-metric-label-limit=-1", "above 0"),
     ],
 )
 def test_mistakes_are_named_in_a_line(arguments, message, capsys):
     assert main(arguments.split()) != 0
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_an_empty_body_size_leaves_only_the_memory_budget():
+    assert flags.parse(["--max-request-body-size=", "--max-buffered-size=300Mi"]).max_body_size == 300 << 20
+
+
+def test_empty_words_are_passed_over_but_an_empty_value_is_kept():
+    parsed = flags.parse(["", "--secure-serving", "", "--pool", "p", "", "--config-text", "", "--context=c"])
+    assert (parsed.pool, parsed.config_text, parsed.context, parsed.notices) == ("p", "", "c", [])
+
+
+@pytest.mark.parametrize(("limit", "labels"), [("0", ["other"] * 3), ("2", ["a", "b", "other"])])
+def test_the_number_of_tenants_in_metrics_can_be_set(limit, labels):
+    metrics = App(flags.parse([f"--fairness-id-metric-label-limit={limit}"])).context.metrics
+    assert [metrics.capped("tenant", tenant) for tenant in "abc"] == labels
+
+
+@pytest.mark.parametrize(
+    ("arguments", "queues"),
+    [
+        (["--feature-gates=flowControl"], True),
+        (["--config-text={featureGates: [flowControl=false]}", "--feature-gates=flowControl=true"], True),
+        (["--config-text={featureGates: [flowControl]}", "--feature-gates=flowControl=false"], False),
+        (["--config-text={featureGates: [flowControl]}", "--feature-gates="], True),
+    ],
+)
+def test_gates_on_the_command_line_beat_the_file(arguments, queues):
+    assert (App(flags.parse(arguments)).director.queue is not None) == queues
+
+
+def test_help_opens_with_what_the_program_is_and_its_commands(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    opening = capsys.readouterr().out.partition("usage:")[0]
+    assert opening.startswith("epp is an endpoint picker")
+    assert all(f"  {command} " in opening for command in COMMANDS)
+
+
+def test_the_version_is_the_packages(capsys):
+    with pytest.raises(SystemExit) as exit_:
+        main(["--version"])
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert (exit_.value.code, capsys.readouterr().out) == (0, f"epp {project['version']}\n")
 
 
 def test_an_unknown_command_gets_the_nearest(capsys):

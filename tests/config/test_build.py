@@ -158,6 +158,14 @@ FAULTS = {
     "dataLayer:\n  sources:\n  - pluginRef: models-data-source\n    extractors: [pluginRef: core-metrics-extractor]": (
         "f:4: dataLayer.sources[0].extractors[0].pluginRef: 'core-metrics-extractor' is not a models-data-extractor"
     ),
+    "requestHandler:\n  composeFairnessIDs: true": "f:2: requestHandler.composeFairnessIDs: composeFairnessIDs is not",
+    "flowControl:\n  bandSelectionPolicyPluginRef: a": "f:2: flowControl.bandSelectionPolicyPluginRef: bandSelection",
+    "flowControl:\n  priorityBands:\n  - maxBytesPerFlow: 1Mi": "f:3: flowControl.priorityBands[0].maxBytesPerFlow:",
+    "flowControl:\n  defaultPriorityBand: {maxRequestsPerFlow: 1}": "f:2: flowControl.defaultPriorityBand.maxRequestsP",
+    "dataLayer:\n  discovery:\n    peers: {pluginRef: a}": "f:3: dataLayer.discovery.peers: peers is not supported",
+    "dataLayer:\n  discovery:\n    endpoints: {pluginRef: queue-scorer}": (
+        "f:3: dataLayer.discovery.endpoints.pluginRef: 'queue-scorer' is not a file-discovery"
+    ),
     "dataLayer:\n  discovery: {pluginRef: queue-scorer}": (
         "f:2: dataLayer.discovery.pluginRef: 'queue-scorer' is not a file-discovery"
     ),

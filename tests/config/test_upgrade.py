@@ -97,8 +97,9 @@ def test_an_older_spelling_equals_todays(name):
 def test_the_step_is_pure_and_leaves_todays_spelling_alone(name):
     (document,) = parse_documents(SPELLINGS[name][0], "f", Limits())
     before = document.root.plain()
-    once, _ = upgrade(document.root, {})
-    twice, notices = upgrade(once, {})
+    once = upgrade(document.root, {}).root
+    again = upgrade(once, {})
+    twice, notices = again.root, again.notices
     assert document.root.plain() == before
     assert (twice.plain(), notices) == (once.plain(), [])
 

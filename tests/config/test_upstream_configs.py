@@ -11,7 +11,8 @@ from epp.config.unsupported import NEAREST_TYPE
 from tests.harness.data import reference
 from tests.harness.inprocess import make_director, open_exchange
 
-FILES = sorted(reference("upstream/configs").glob("*.yaml"))
+OLDER, NEWER = (sorted(reference(f"upstream/{folder}").glob("*.yaml")) for folder in ("configs", "configs-newer"))
+FILES = OLDER + NEWER
 ROLES = ("decode", "prefill", "encode")
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
 CHAT = {"model": "m", "messages": [{"role": "user", "content": [{"type": "text", "text": "word " * 500}, IMAGE]}]}
@@ -24,9 +25,10 @@ def unsupported_types(path):
 SUPPORTED = [path for path in FILES if not unsupported_types(path)]
 
 
-def test_at_least_83_of_the_125_are_supported():
-    assert len(FILES) == 125
-    assert len(SUPPORTED) >= 83
+@pytest.mark.parametrize(("files", "count", "least"), [(OLDER, 125, 83), (NEWER, 20, 10)])
+def test_how_many_are_supported(files, count, least):
+    assert len(files) == count
+    assert len(set(files) & set(SUPPORTED)) >= least
 
 
 @pytest.mark.parametrize("path", SUPPORTED, ids=lambda path: path.stem)
@@ -63,5 +65,5 @@ async def test_a_supported_config_routes(path):
 @pytest.mark.parametrize("path", [path for path in FILES if path not in SUPPORTED], ids=lambda path: path.stem)
 def test_any_other_is_refused_for_a_listed_type(path):
     names = "|".join(unsupported_types(path))
-    with pytest.raises(SetupError, match=rf"^the config:\d+: plugins\[\d+\]\.type: '({names})' is not supported; "):
+    with pytest.raises(SetupError, match=rf"(?m)^the config:\d+: plugins\[\d+\]\.type: '({names})' is not supported; "):
         make_director(path.read_text())

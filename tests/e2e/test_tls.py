@@ -3,11 +3,15 @@
 import socket
 import ssl
 
+import grpc
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from epp.extproc.tls import self_signed
 from tests.harness import envoy
 from tests.harness.processes import eventually
+from tests.harness.valkey import write_certificate
 
 TLS12, TLS13 = ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3
 
@@ -63,3 +67,24 @@ async def test_a_minimum_of_tls_13_is_honoured_or_refused(stack, transport):
     else:
         assert picker.popen.wait(120) == 1
         assert "grpcio cannot refuse TLS 1.2" in picker.log
+
+
+async def test_a_client_ca_admits_only_its_own_clients_and_is_reloaded(stack, tmp_path):
+    ours, gateway, stranger = (write_certificate(tmp_path / name) for name in ("ours", "gateway", "stranger"))
+    (authority := tmp_path / "ca.crt").write_bytes((gateway / "tls.crt").read_bytes())
+    flags = ("--secure-serving", f"--cert-path={ours}", f"--client-ca-file={authority}", "--enable-cert-reload")
+    picker = stack.picker(*flags, "--health-checking", backends=await stack.backends(1))
+
+    def admits(client):
+        pair = [(client / name).read_bytes() for name in ("tls.key", "tls.crt")] if client else []
+        credentials = grpc.ssl_channel_credentials((ours / "tls.crt").read_bytes(), *pair)
+        with grpc.secure_channel(f"127.0.0.1:{picker.port}", credentials) as channel:
+            try:
+                return bool(HealthStub(channel).Check(HealthCheckRequest(), timeout=30).status)
+            except grpc.RpcError:
+                return False
+
+    assert [admits(client) for client in (gateway, stranger, None)] == [True, False, False]
+    authority.write_bytes((stranger / "tls.crt").read_bytes())
+    await eventually(lambda: admits(stranger))
+    assert not admits(gateway)

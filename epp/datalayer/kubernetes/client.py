@@ -22,6 +22,7 @@ CALL_SECONDS = 15.0
 CREDENTIALS_SECONDS = 60.0
 RELOGIN_SECONDS = 10.0
 """The least time between fresh logins, which may run a command, while the server keeps refusing them."""
+MAX_RETRY_AFTER_SECONDS = 60
 
 
 class ApiError(Exception):
@@ -45,6 +46,8 @@ class Resource:
     version: str
     plural: str
     namespace: str = ""
+    by_version: bool = False
+    """Whether messages name the version, since another one of this resource is watched too."""
 
     @property
     def path(self) -> str:
@@ -52,7 +55,7 @@ class Resource:
         return f"{root}/namespaces/{self.namespace}/{self.plural}" if self.namespace else f"{root}/{self.plural}"
 
     def __str__(self) -> str:
-        return f"{self.plural}.{self.group}" if self.group else self.plural
+        return ".".join(filter(None, (self.plural, self.version if self.by_version else "", self.group)))
 
     def refusal(self, error: ApiError, verbs: str) -> str:
         """What the operator must do about a 401 or a 403. Empty for any other error."""
@@ -72,6 +75,8 @@ class Client:
         self._loading: asyncio.Task[None] | None = None
         self._relogin_after = 0.0
         self._away = False
+        self._retry_at: dict[str, float] = {}
+        """By path, when a busy server said that we may ask again."""
 
     async def __aenter__(self) -> Self:
         self._credentials = await self._source.load(afresh=False)
@@ -111,6 +116,8 @@ class Client:
 
         A `relayed` reply is a pod's, so its failures say nothing of our credentials or of the API server.
         """
+        if (wait := self._retry_at.get(path, 0) - time.monotonic()) > 0:
+            await asyncio.sleep(wait)
         if time.monotonic() - self._loaded_at > CREDENTIALS_SECONDS:
             await self._reload(afresh=False)
 
@@ -136,6 +143,8 @@ class Client:
                 if used is self._credentials and time.monotonic() >= self._relogin_after:
                     await self._reload(afresh=True)
                 reply = await send(self._credentials)
+            if not relayed and (seconds := reply.headers.get("retry-after", "")).isdecimal():
+                self._retry_at[path] = time.monotonic() + min(float(seconds), MAX_RETRY_AFTER_SECONDS)
             if self._away:
                 self._away = False
                 log.info("the API server is back")

@@ -1,7 +1,6 @@
 """Where the API server is, and who the picker is to it."""
 
 import asyncio
-import logging
 import os
 import ssl
 from collections.abc import Sequence
@@ -15,6 +14,8 @@ import yaml
 
 from epp.api.endpoint import join_address
 from epp.api.errors import SetupError
+from epp.api.tls import client_tls
+from epp.datalayer.kubernetes.credential_command import Login, cluster_info, log_in
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 LOGIN_SECONDS = 120
@@ -80,6 +81,7 @@ class Kubeconfig:
             )
         self._paths, self._context = paths, context
         self._loader = self._read()
+        self._login: Login | None = None
         self.namespace: str = self._loader.current_context["context"].get("namespace") or ""
 
     def _read(self) -> Any:
@@ -91,7 +93,7 @@ class Kubeconfig:
             # As in kubectl, the first file to name a context wins. It is then kept, whatever kubectl switches to.
             current = (config.get("current-context") for config in merged.config_files.values())
             self._context = self._context or next(filter(None, current), "")
-            self._users = merged.config["users"].value
+            self._users, self._clusters = merged.config["users"].value, merged.config["clusters"].value
             known = [context["name"] for context in merged.config["contexts"].value]
             if self._context in known:
                 return library.KubeConfigLoader(merged.config, self._context, config_base_path=None)
@@ -104,35 +106,41 @@ class Kubeconfig:
         raise SetupError(f"kubeconfig {self._paths} has {missing}; {advice}")
 
     async def load(self, afresh: bool) -> Credentials:
-        if afresh:
+        if afresh or (self._login and self._login.expired):
             self._loader = self._read()
         found = _Found()
-        # The library logs a failed credential command, and carries on as nobody.
-        library_log, failures = logging.getLogger(type(self._loader).__module__), list[str]()
-
-        def note(record: logging.LogRecord) -> bool:
-            if record.levelno >= logging.ERROR:
-                failures.append(record.getMessage())
-            return False
-
-        library_log.addFilter(note)
         try:
             async with asyncio.timeout(LOGIN_SECONDS):
+                await self._run_command()
                 await self._loader.load_and_set(found)
         except Exception as error:
             raise self._fault(error) from None
-        finally:
-            library_log.removeFilter(note)
-        if failures or not found.host:
-            raise self._fault(f"its credential command failed: {failures[0]}" if failures else "it names no server")
+        if not found.host:
+            raise self._fault("it names no server")
         tls = _tls(found.ssl_ca_cert, found.cert_file, found.key_file, found.verify_ssl)
         headers = [("authorization", token.strip()) for token in found.api_key.values()] + self._impersonation()
         return Credentials(found.host, tls, headers, found.tls_server_name, found.proxy)
 
+    async def _run_command(self) -> None:
+        """Puts what the user's `exec` command gives in its place, where it stays until the file is read again."""
+        user, folder = self._section(self._users, "user")
+        if command := user.get("exec"):
+            cluster = (
+                cluster_info(*self._section(self._clusters, "cluster")) if command.get("provideClusterInfo") else None
+            )
+            self._login = await log_in(command, folder, cluster)
+            del user["exec"]
+            user.update(self._login.user)
+
+    def _section(self, entries: Sequence[Any], kind: str) -> tuple[dict[str, Any], Path]:
+        """The context's `user` or `cluster`, and the folder of the file that has it."""
+        name = self._loader.current_context["context"].get(kind)
+        entry = next((entry for entry in entries if entry["name"] == name), None)
+        return ({}, Path()) if entry is None else (entry.value.get(kind) or {}, Path(entry.path).absolute().parent)
+
     def _impersonation(self) -> list[tuple[str, str]]:
         """The library passes over these, which would leave the picker with more rights than it was meant to have."""
-        name = self._loader.current_context["context"].get("user")
-        user = next((entry.value.get("user") for entry in self._users if entry["name"] == name), None) or {}
+        user, _ = self._section(self._users, "user")
         headers = [("impersonate-user", user.get("as")), ("impersonate-uid", user.get("as-uid"))]
         headers += [("impersonate-group", group) for group in user.get("as-groups") or ()]
         for key, values in (user.get("as-user-extra") or {}).items():
@@ -171,10 +179,7 @@ def _tls(authority: str | None, cert: str | None = None, key: str | None = None,
 def _tls_as_of(
     written: tuple[int, ...], authority: str | None, cert: str | None, key: str | None, verify: bool
 ) -> ssl.SSLContext:
-    tls = ssl.create_default_context(cafile=authority)
-    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Many clusters' authorities lack the key identifiers that it wants.
+    tls = client_tls(authority, cert, key)
     if not verify:
         tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
-    if cert:
-        tls.load_cert_chain(cert, key)
     return tls

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import logging
+import math
 import socket
 import time
 import uuid
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from epp.api.errors import SetupError
@@ -20,26 +22,41 @@ STANDBY_SECONDS = 1.0
 RELEASE_SECONDS = 3.0
 
 
+@dataclass(frozen=True)
+class Terms:
+    """The `--ha-` flags."""
+
+    lease_name: str = ""
+    lease_duration: float = LEASE_SECONDS
+    renew_deadline: float | None = None
+    retry_period: float | None = None
+
+    def __post_init__(self) -> None:
+        period = self.retry_period or RENEW_SECONDS
+        if not period < (self.renew_deadline or self.lease_duration) <= self.lease_duration:
+            raise SetupError("--ha-retry-period, --ha-renew-deadline and --ha-lease-duration must grow in that order")
+
+
 class Election:
-    """A leader that cannot reach the API server stays one until it learns of another.
+    """Without a renew deadline, a leader that cannot reach the API server stays one until it learns of another.
 
     Two ready pickers only route less well, whereas none is an outage.
     """
 
-    def __init__(self, client: Client, pool: Pool) -> None:
-        self._client = client
+    def __init__(self, client: Client, pool: Pool, terms: Terms) -> None:
+        self._client, self._terms = client, terms
         self._leases = Resource("coordination.k8s.io", "v1", "leases", pool.namespace)
-        self._name = f"epp-{pool.namespace}-{pool.name}.llm-d.ai"
+        self._name = terms.lease_name or f"epp-{pool.namespace}-{pool.name}.llm-d.ai"
         self._path = f"{self._leases.path}/{self._name}"
         self._identity = f"{socket.gethostname()}_{uuid.uuid4()}"
         self._leading = self._has_worked = False
         self._resigned = asyncio.Event()
         self._seen: Object | None = None
-        self._seen_at = 0.0
+        self._seen_at = self._renewed_at = 0.0
         self._complaint = Complaint()
 
     def is_leader(self) -> bool:
-        return self._leading
+        return self._leading and time.monotonic() - self._renewed_at < (self._terms.renew_deadline or math.inf)
 
     def resign(self) -> None:
         """Makes `run` free the Lease and return."""
@@ -49,8 +66,9 @@ class Election:
         try:
             while not self._resigned.is_set():
                 await self._take_turn()
+                period = self._terms.retry_period or (RENEW_SECONDS if self._leading else STANDBY_SECONDS)
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._resigned.wait(), RENEW_SECONDS if self._leading else STANDBY_SECONDS)
+                    await asyncio.wait_for(self._resigned.wait(), period)
         finally:
             self._leading = False
             # Shutdown may cancel this task at any point, and the standby would then have to wait out the Lease.
@@ -61,6 +79,7 @@ class Election:
                 await release
 
     async def _take_turn(self) -> None:
+        started = time.monotonic()
         try:
             leading = await self._claim()
         except ApiError as error:
@@ -69,7 +88,7 @@ class Election:
             self._seen = None  # The leader may have been cut off too, so it gets a whole term to come back.
             advice = self._leases.refusal(error, "get, create and update")
             if error.status in (404, 422):
-                advice = f"cannot make the Lease {self._name}; check --pool and --namespace ({error})"
+                advice = f"cannot make the Lease {self._name}; check --pool, --namespace and --ha-lease-name ({error})"
             if advice and not self._has_worked:
                 raise SetupError(advice) from None
             if error.status:
@@ -79,7 +98,7 @@ class Election:
         self._complaint.clear()
         if leading != self._leading:
             log.info("leading" if leading else "another replica now leads", extra={"lease": self._name})
-        self._leading = leading
+        self._leading, self._renewed_at = leading, started
 
     async def _claim(self) -> bool:
         try:
@@ -101,7 +120,8 @@ class Election:
 
     def _record(self, previous: Object) -> Object:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        record = previous | {"holderIdentity": self._identity, "leaseDurationSeconds": LEASE_SECONDS, "renewTime": now}
+        seconds = math.ceil(self._terms.lease_duration)
+        record = previous | {"holderIdentity": self._identity, "leaseDurationSeconds": seconds, "renewTime": now}
         if previous.get("holderIdentity") != self._identity:
             record |= {"acquireTime": now, "leaseTransitions": previous.get("leaseTransitions", 0) + 1}
         return record

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import ssl
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from epp.api.endpoint import join_address
 from epp.api.errors import SetupError
+from epp.api.tls import client_tls
 
 BEGINNING = b"0-0"
 TIMEOUT_SECONDS = 5.0
@@ -29,15 +31,23 @@ class Store:
     """Connects on first use, and again after any failure. No message of this class quotes the URL."""
 
     def __init__(self, url: str) -> None:
-        settings = _connection_settings(url.strip())
+        settings, tls = _connection_settings(url.strip())
         try:
-            from valkey.asyncio import Valkey
+            from valkey.asyncio import Connection, ConnectionPool, Valkey
         except ImportError:
             raise SetupError("--state-url needs the valkey extra: pip install 'inference-epp[valkey]'") from None
         self.address = join_address(settings["host"], settings["port"])
         self._password = settings["password"]
+
+        class WithOurTls(Connection):
+            """The client's own TLS connection takes files, and no context."""
+
+            def _connection_arguments(self) -> Mapping[str, Any]:
+                return {**super()._connection_arguments(), "ssl": tls}
+
         # The client's own timeouts use wait_for, which on Python 3.11 can swallow the cancellation that stops us.
-        self._client: Any = Valkey(**settings, socket_timeout=None, lib_name=None, lib_version=None)
+        settings |= {"socket_timeout": None, "lib_name": None, "lib_version": None}
+        self._client: Any = Valkey(connection_pool=ConnectionPool(connection_class=WithOurTls, **settings))
 
     async def append(self, batches: Iterable[tuple[str, Iterable[bytes], int]]) -> None:
         """Each batch is a stream's key, its new messages, and about how many entries it should keep."""
@@ -51,6 +61,8 @@ class Store:
             replies = await pipeline.execute(raise_on_error=False)
         for reply in replies:
             if isinstance(reply, Exception):
+                # After a failover the address leads to the new primary, but open connections stay with the old one.
+                await self._client.connection_pool.disconnect(inuse_connections=type(reply).__name__ == "ReadOnlyError")
                 raise reply
 
     async def read(self, after: Mapping[str, bytes], wait: bool) -> list[Entry]:
@@ -80,7 +92,7 @@ def order(id: bytes) -> tuple[int, ...]:
     return tuple(map(int, id.split(b"-")))
 
 
-def _connection_settings(url: str) -> dict[str, Any]:
+def _connection_settings(url: str) -> tuple[dict[str, Any], ssl.SSLContext | None]:
     """Stricter than the client's parser, which can take part of an unescaped password for the host and log it."""
     malformed = SetupError(
         "the state URL must look like valkey[s]://[[USER]:PASSWORD@]HOST[:PORT][/DB], with the password percent-encoded"
@@ -100,13 +112,15 @@ def _connection_settings(url: str) -> dict[str, Any]:
             raise SetupError(f"{name} in the state URL must name a file, and {file!r} is not one")
     if ("ssl_certfile" in options) != ("ssl_keyfile" in options):
         raise SetupError("the state URL needs ssl_certfile and ssl_keyfile together")
-    return {
+    try:
+        tls = client_tls(*map(options.get, _TLS_FILES)) if parts.scheme in _TLS else None
+    except OSError as error:
+        raise SetupError(f"cannot load the certificates that the state URL names: {error}") from None
+    settings = {
         "host": parts.hostname,
         "port": port or 6379,
         "db": int(database[1] or 0),
         "username": unquote(parts.username or "") or None,
         "password": unquote(parts.password or "") or None,
-        "ssl": parts.scheme in _TLS,
-        "ssl_check_hostname": True,
-        **options,
     }
+    return settings, tls

@@ -13,6 +13,7 @@ from yarl import URL
 
 from epp.api.endpoint import Endpoint, join_address
 from epp.api.errors import SetupError
+from epp.api.tls import client_tls
 from epp.datalayer.scraping.errors import Absent, ScrapeError, Unavailable, Unreachable
 from epp.datalayer.scraping.params import HttpParams
 
@@ -50,9 +51,7 @@ class Access:
 
 def _tls_context(params: HttpParams) -> ssl.SSLContext:
     try:
-        context = ssl.create_default_context(cafile=params.ca_cert_path or None)
-        if params.client_cert_path:
-            context.load_cert_chain(params.client_cert_path, params.client_key_path or None)
+        context = client_tls(params.ca_cert_path, params.client_cert_path, params.client_key_path)
     except OSError as error:
         raise SetupError(f"check the data source's caCertPath, clientCertPath and clientKeyPath: {error}") from None
     if not params.verifies:

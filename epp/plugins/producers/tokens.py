@@ -8,7 +8,7 @@ import msgspec
 from pydantic import Field
 
 import epp
-from epp.experimental import Background, Duration, Preparer, RequestHeaders
+from epp.experimental import Background, Duration, Preparer, RequestHeaders, client_tls
 from epp.plugins.parsers import rawjson
 from epp.plugins.parsers.prompts import MEDIA_KINDS, MEDIA_TOKENS
 from epp.plugins.producers.media import MediaEstimates
@@ -55,7 +55,7 @@ class TokenProducer(RequestHeaders, Preparer, Background):
         if self._renderer is not None:
             import httpx
 
-            async with httpx.AsyncClient(base_url=self._renderer.url) as self._client:
+            async with httpx.AsyncClient(base_url=self._renderer.url, verify=client_tls()) as self._client:
                 await asyncio.Future()
 
     def on_request(self, request: epp.Request) -> None:

@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import json
 import shutil
@@ -10,6 +11,7 @@ import yaml
 from epp.api.errors import SetupError
 from epp.datalayer.kubernetes import client, credentials
 from tests.harness.kube import manifest, rule
+from tests.harness.processes import eventually
 from tests.harness.tools import ROOT
 
 SELECTOR = {"endpoint_selector": "app=model", "endpoint_target_ports": [8000]}
@@ -112,6 +114,7 @@ async def test_impersonation_limits_the_pickers_rights(cluster, discover):
     [
         (command("sh", "-c", "echo 'please\nlog in' >&2; exit 1"), "credential command failed: .*please.*log in"),
         (command("/no/such/command"), "credential command failed: .*No such file"),
+        (command("echo", "{}"), "should print an ExecCredential"),
         ({"client-certificate": "/no/such.crt"}, "/no/such.crt; check that kubectl works"),
         ({"client-certificate-data": "AAAA", "client-key-data": "AAAA"}, "cannot load the certificates"),
         ({"token": "unknown"}, "refused the picker's credentials; log in again"),
@@ -173,3 +176,53 @@ async def test_a_pod_with_no_token_is_told_how_to_get_one(discover, pod_files):
 def test_the_kubernetes_package_is_imported_only_for_a_kubeconfig():
     check = "import sys, epp.cli.app, epp.datalayer.discovery; sys.exit('kubernetes' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=True)
+
+
+LOGIN_SCRIPT = """#!/bin/sh
+cd "$(dirname "$0")"
+echo "$KUBERNETES_EXEC_INFO" >> asked
+echo "Open the link to log in" >&2
+while [ ! -e credential.json ]; do sleep 0.02; done
+cat credential.json
+"""
+
+
+async def test_a_credential_command_runs_as_under_kubectl(cluster, discover, tmp_path, capsys):
+    """It is found beside the kubeconfig, is told of the cluster, and its prompt shows while it still waits."""
+    (script := tmp_path / "bin" / "login").parent.mkdir()
+    script.write_text(LOGIN_SCRIPT)
+    script.chmod(0o755)
+    user = command("./bin/login")
+    user["exec"]["provideClusterInfo"] = True
+    config = yaml.safe_load(cluster.kubeconfig(user=user).read_text())
+    section = config["clusters"][0]["cluster"]
+    section["extensions"] = [{"name": "client.authentication.k8s.io/exec", "extension": {"audience": "a"}}]
+    (tmp_path / "config").write_text(yaml.safe_dump(config))
+
+    starting = asyncio.ensure_future(discover(kubeconfig=str(tmp_path / "config"), **SELECTOR))
+    await eventually(lambda: "Open the link" in capsys.readouterr().err, "the prompt")
+    write_credential(script.parent / "next.json", cluster.token)
+    (script.parent / "next.json").rename(script.parent / "credential.json")
+    await (await starting).serves()
+    told = json.loads((script.parent / "asked").read_text())["spec"]["cluster"]
+    assert (told["server"], told["config"]) == (section["server"], {"audience": "a"})
+    assert base64.b64decode(told["certificate-authority-data"]).startswith(b"-----BEGIN CERTIFICATE")
+
+
+async def test_a_credential_command_may_give_a_certificate_and_runs_again_when_it_expires(cluster, tmp_path):
+    def write(expiry):
+        pair = {
+            "clientCertificateData": cluster.client_certificate.decode(),
+            "clientKeyData": cluster.client_key.decode(),
+        }
+        status = pair | {"expirationTimestamp": f"{expiry}-01-01T00:00:00Z"}
+        path.write_text(json.dumps({"apiVersion": "client.authentication.k8s.io/v1", "status": status}))
+
+    path, runs = tmp_path / "credential.json", tmp_path / "runs"
+    user = command("sh", "-c", 'echo run >> "$0"; cat "$1"', str(runs), str(path))
+    source = credentials.Kubeconfig(str(cluster.kubeconfig(user=user)), "")
+    for expiry in (2000, 2999, 2999):
+        write(expiry)
+        async with client.Client(source) as api:
+            assert (await api.call("GET", "/api/v1/namespaces"))["items"]
+    assert runs.read_text().split() == ["run"] * 2

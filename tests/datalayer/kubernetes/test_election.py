@@ -74,3 +74,20 @@ async def test_a_missing_permission_is_explained(namespace, campaign):
     running = await campaign(namespace.account("epp", [rule("", "pods", "list watch")]))
     with pytest.raises(SetupError, match=r"allows get, create and update on leases\.coordination\.k8s\.io"):
         await running.fails()
+
+
+async def test_the_lease_and_its_times_can_be_set_and_a_deadline_makes_a_leader_step_down(namespace, campaign, relay):
+    times = {"ha_lease_duration": 39.5, "ha_renew_deadline": 1.0, "ha_retry_period": 0.02}
+    leader = await campaign(through=relay, ha_lease_name="ours", **times)
+    await leader.until(leader.discovery.is_leader)
+    held = namespace.cluster.get(manifest("coordination.k8s.io/v1", "Lease", "ours"), namespace.name)
+    assert held["spec"]["leaseDurationSeconds"] == 40
+    async with relay.cut():
+        await leader.until(lambda: not leader.discovery.is_leader())
+    await leader.until(leader.discovery.is_leader)
+
+
+@pytest.mark.parametrize("times", [{"ha_renew_deadline": 16}, {"ha_retry_period": 15}])
+async def test_times_that_would_lose_the_lease_are_refused(campaign, times):
+    with pytest.raises(SetupError, match="must grow in that order"):
+        await campaign(**times)

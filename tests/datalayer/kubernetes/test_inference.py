@@ -1,6 +1,8 @@
 import contextlib
+import copy
 
-from tests.harness.kube import INFERENCE_KINDS, LLM_D_GROUP, OLD_GROUP, POOL_GROUP, rule
+from tests.harness.kube import INFERENCE_KINDS, LLM_D_GROUP, OLD_GROUP, POOL_GROUP, inference_crd, manifest, rule
+from tests.harness.processes import eventually
 
 
 async def test_both_groups_are_loaded_before_the_pool_is_ready(namespace, watch):
@@ -26,9 +28,9 @@ async def test_objectives_follow_changes_and_the_newer_group_wins_a_name(cluster
 
     namespace.objective("batch", -1, OLD_GROUP)
     await becomes({"batch": -1})
-    copy = namespace.objective("batch", -2, LLM_D_GROUP)
+    newer = namespace.objective("batch", -2, LLM_D_GROUP)
     await becomes({"batch": -2})
-    cluster.delete(copy)
+    cluster.delete(newer)
     await becomes({"batch": -1})
     namespace.objective("batch", -1, OLD_GROUP, pool="another")
     await becomes({})
@@ -89,3 +91,34 @@ async def test_a_file_takes_the_place_of_the_clusters_objects(namespace, watch, 
     await running.serves()
     assert running.objectives.priorities == {"ours": 2}
     assert [record.names for record in caplog.records if "another pool" in record.msg] == [["theirs"]]
+
+
+async def test_v1_objectives_name_their_pools_or_select_them_by_label(cluster, namespace, watch):
+    kind = (f"{LLM_D_GROUP}/v1alpha2", "InferenceObjective")
+    crd = copy.deepcopy(inference_crd(*kind))
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    crd["spec"]["versions"][0]["storage"] = False
+    crd["spec"]["versions"].insert(0, {"name": "v1", "served": True, "storage": True, "schema": schema})
+    specs = {
+        "named": {"poolRefs": [{"name": "another"}, {"name": "my-pool"}]},
+        "named-elsewhere": {"poolRefs": [{"name": "another"}]},
+        "everywhere": {"poolSelector": {}},
+        "gold": {"poolSelector": {"matchExpressions": [{"key": "tier", "operator": "In", "values": ["gold"]}]}},
+        "nowhere": {},
+    }
+    pool = namespace.pool(8000)
+    namespace.objective("named", -5, OLD_GROUP)
+    with cluster.without_crds(kind):
+        cluster.install_crds(crd)
+        try:
+            for name, spec in specs.items():
+                namespace.apply(manifest("llm-d.ai/v1", "InferenceObjective", name, spec={"priority": 7, **spec}))
+            namespace.objective("older", 1)
+            running = await watch()
+            await running.serves()
+            assert running.objectives.priorities == {"named": 7, "everywhere": 7, "older": 1}
+            cluster.patch(pool, {"metadata": {"labels": {"tier": "gold"}}})
+            await running.until(lambda: "gold" in running.objectives.priorities)
+        finally:
+            cluster.delete(crd)
+            await eventually(lambda: cluster.get(crd) is None, "the CRD to go")

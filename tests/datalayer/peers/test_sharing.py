@@ -17,7 +17,8 @@ from epp.datalayer.peers.sharing import Sharing
 from epp.datalayer.peers.store import Store
 from epp.experimental import Shared
 from tests.harness.inprocess import make_director, make_endpoints, open_exchange, route
-from tests.harness.processes import eventually
+from tests.harness.processes import eventually, free_port
+from tests.harness.relay import Relay
 from tests.harness.valkey import Valkey, write_certificate
 
 CONFIG = "plugins: [{type: prefix-cache-scorer}]"
@@ -329,3 +330,14 @@ def test_without_the_extra_the_error_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "valkey.asyncio", None)
     with pytest.raises(SetupError, match=r"inference-epp\[valkey\]"):
         Store("valkey://127.0.0.1")
+
+
+async def test_sharing_moves_to_the_new_primary_after_a_failover(server, start, tmp_path):
+    with Valkey(tmp_path) as promoted:
+        async with Relay(server.port) as service:
+            first, second = [await start(f"valkey://127.0.0.1:{service.port}") for _ in range(2)]
+            service._target = promoted.port  # As with a Service, open connections stay where they are.
+            server.client().replicaof("127.0.0.1", free_port())
+            first.say("hello")
+            await eventually(lambda: "hello" in second.notes.heard and first.sharing.connected)
+            assert promoted.client().xlen(NOTES)

@@ -1,0 +1,57 @@
+"""Finds the configs in a file that holds other things too, such as rendered manifests or Helm values."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+
+from epp.api.errors import SetupError
+from epp.api.limits import Limits
+from epp.config.schema import KIND, PickerConfig
+from epp.yamlfiles.documents import Document, parse_documents
+from epp.yamlfiles.tree import Node
+
+_SECTIONS = [field.alias or name for name, field in PickerConfig.model_fields.items()][2:]
+"""The fields after `apiVersion` and `kind`, which other objects lack."""
+
+
+def find_configs(documents: Sequence[Document], source: str, limits: Limits) -> list[Document]:
+    """Each config, at any depth, whether it is written as YAML or held as text. Raises SetupError if there is none."""
+    found = [config for document in documents for config in _within(document, document.root, limits)]
+    found = found or [document for document in documents if _is_misspelt_config(document.root)]
+    if not found:
+        raise SetupError(f"{source} holds no {KIND}" if documents else f"{source} is empty; it should hold an {KIND}")
+    return found
+
+
+def _within(document: Document, node: Node, limits: Limits) -> Iterator[Document]:
+    if _is_config(node):
+        yield Document(document.source, node, document.name or next(map(str, node.path[-1:]), ""))
+    elif _holds_config(node):
+        text = node.text.removeprefix("--config-text=")
+        name = str(node.path[-1]) if isinstance(node.path[-1], str) else "--config-text"
+        for held in parse_documents(text, document.source, limits, node.first_line):
+            if _is_config(held.root):
+                yield Document(held.source, held.root, name)
+    else:
+        for child in (*node.entries.values(), *node.items):
+            yield from _within(document, child, limits)
+
+
+def _is_config(node: Node) -> bool:
+    """`kind` may be left out, and other charts have a list called `plugins` too."""
+    if kind := node.at("kind").text:
+        return kind == KIND
+    typed_plugins = any(plugin.at("type").text for plugin in node.at("plugins").items)
+    return typed_plugins or bool(node.entries.keys() & {"schedulingProfiles", "flowControl"})
+
+
+def _holds_config(node: Node) -> bool:
+    """Prose, as in a CRD's descriptions, may name the kind as well."""
+    lines = [line.strip().removeprefix("--config-text=") for line in node.text.splitlines()]
+    is_json = bool(lines) and lines[0].startswith("{") and f'"{KIND}"' in node.text
+    return bool(node.path) and (is_json or any(line.startswith(("plugins:", f"kind: {KIND}")) for line in lines))
+
+
+def _is_misspelt_config(root: Node) -> bool:
+    if kind := root.at("kind").text:
+        return bool(difflib.get_close_matches(kind, [KIND], cutoff=0.85))
+    return not root.entries or any(difflib.get_close_matches(key, _SECTIONS, cutoff=0.85) for key in root.entries)
