@@ -1,19 +1,26 @@
-"""Builds a Director from a config, filling in what the config leaves out. No I/O."""
+"""Builds a pipeline from a config, filling in what the config leaves out. No I/O."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
+from random import Random
 
 from epp.api.context import Context
+from epp.api.endpoint import Endpoint, Health
 from epp.api.experimental_roles import FairnessPolicy, OrderingPolicy, Parser, SaturationDetector, UsageLimitPolicy
+from epp.api.keeping import Holdings
+from epp.api.metrics import MetricScope, MetricSet
 from epp.api.plugin import Plugin
 from epp.api.roles import Filter, Picker, ProfileHandler, Scorer
+from epp.api.slot import noting_slots
 from epp.config import registry, signatures
 from epp.config.data_layer import wire_data_layer
 from epp.config.flow import build_admission
 from epp.config.plugins import Plugins
 from epp.config.schema import PickerConfig
 from epp.requestcontrol.director import Director
-from epp.requestcontrol.resolution import Resolver
-from epp.requestcontrol.roster import Roster
+from epp.requestcontrol.pipeline import Pipeline
+from epp.requestcontrol.plugin_set import PluginSet
+from epp.requestcontrol.shadow import Shadow
 from epp.scheduling.hooks import Hooks
 from epp.scheduling.profile import Profile
 from epp.scheduling.scheduler import Scheduler
@@ -28,30 +35,74 @@ def build_director(
     config: PickerConfig, pool: Pool, context: Context | None = None, objectives: Objectives | None = None
 ) -> Director:
     context = context or Context(pool)
-    hooks = Hooks(context.metrics)
-    plugins = Plugins(config, context)
-    profiles = _profiles(config, plugins)
-    handler = _handler(config, plugins)
-    admission, queue = build_admission(config, plugins, pool, context, hooks)
-    wire_data_layer(config, plugins)
-    named_parsers = [plugins.named(ref.plugin_ref, Parser) for ref in config.request_handler.parsers]
-    parses_nothing = {parser.type_name for parser in named_parsers} == {"passthrough-parser"}
-    _add_implicit(plugins, but=(Parser,) if parses_nothing else ())
+    return Director(pool, context, objectives or Objectives(), build_pipeline(config, pool, context))
+
+
+def build_pipeline(config: PickerConfig, pool: Pool, shared: Context, previous: Pipeline | None = None) -> Pipeline:
+    """Its plugins get a context of their own, and may take over what those of `previous` have kept."""
+    metrics = MetricScope(shared.metrics)
+    context = replace(shared, metrics=metrics)
+    context._holdings = Holdings(previous.context._holdings if previous else None)
+    hooks = Hooks(metrics)
+    with noting_slots(context._holdings.slots):
+        plugins = Plugins(config, context)
+        profiles = _profiles(config, plugins)
+        scheduler = _scheduler(config, plugins, profiles, hooks)
+        admission, flow = build_admission(config, plugins, pool, context.limits, hooks)
+        wire_data_layer(config, plugins)
+        parsers = _parsers_and_implicit_plugins(config, plugins)
     _report_idle(config, plugins, profiles.values())
     plugins.complete = True
-    # The first of equal claims wins, so the config's own parsers come first.
-    parsers = named_parsers if parses_nothing else list(dict.fromkeys([*named_parsers, *plugins.having(Parser)]))
-    roster = Roster(plugins.all(), parsers)
-    return Director(
+    return Pipeline(
         pool=pool,
         context=context,
-        plugins=roster,
+        metrics=metrics,
+        plugins=PluginSet(plugins.all(), parsers),
         hooks=hooks,
-        resolver=Resolver(objectives or Objectives(), context),
+        scheduler=scheduler,
         admission=admission,
-        queue=queue,
-        scheduler=Scheduler(handler, profiles, roster.steerers, hooks),
+        flow=flow,
     )
+
+
+def build_shadow(config: PickerConfig, director: Director, sample: float) -> Shadow:
+    """It shares no randomness, metrics or say over health with the real config."""
+    real, previous = director.context, director.shadow.pipeline if director.shadow else None
+    context = Context(_ReadOnlyPool(director.pool), real.now, Random(0), real.limits, MetricSet())
+    return Shadow(build_pipeline(config, director.pool, context, previous), sample, real.metrics)
+
+
+class _ReadOnlyPool:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    @property
+    def endpoints(self) -> Sequence[Endpoint]:
+        return self._pool.endpoints
+
+    def report_health(self, endpoint: Endpoint, health: Health, reporter: str) -> None:
+        """Goes unheard."""
+
+
+def _parsers_and_implicit_plugins(config: PickerConfig, plugins: Plugins) -> list[Parser]:
+    named = [plugins.named(ref.plugin_ref, Parser) for ref in config.request_handler.parsers]
+    if {parser.type_name for parser in named} != {"passthrough-parser"}:
+        _add_implicit(plugins, but=())
+        # The first of equal claims wins, so the config's own parsers come first.
+        return list(dict.fromkeys([*named, *plugins.having(Parser)]))
+    _add_implicit(plugins, but=(Parser,))
+    for plugin in plugins.all():
+        if plugin.needs_usage:
+            config.notice(plugins.node_of(plugin), f"{plugin.name!r} needs token usage, which no parser here reads")
+    return named
+
+
+def _scheduler(config: PickerConfig, plugins: Plugins, profiles: dict[str, Profile], hooks: Hooks) -> Scheduler:
+    handler = _handler(config, plugins)
+    try:
+        return Scheduler(handler, profiles, hooks)
+    except Exception as error:
+        raise plugins.fault(handler, f"{handler.name!r} raised {registry.describe_crash(error)}") from error
 
 
 def _profiles(config: PickerConfig, plugins: Plugins) -> dict[str, Profile]:

@@ -2,14 +2,13 @@
 
 import math
 
-from epp.api.context import Context
 from epp.api.experimental_roles import FairnessPolicy, OrderingPolicy, SaturationDetector, UsageLimitPolicy
 from epp.api.limits import Limits
 from epp.config.plugins import Plugins
 from epp.config.schema import BandSpec, PickerConfig
-from epp.requestcontrol.admission import Admission, Queue
+from epp.requestcontrol.admission import Admission
 from epp.requestcontrol.flowcontrol.band import BandSettings, Capacity
-from epp.requestcontrol.flowcontrol.controller import FlowController, FlowSettings
+from epp.requestcontrol.flowcontrol.settings import FlowSettings
 from epp.scheduling.hooks import Hooks
 from epp.state.pool import Pool
 
@@ -18,23 +17,27 @@ BAND_BYTES = 1_000_000_000
 
 
 def build_admission(
-    config: PickerConfig, plugins: Plugins, pool: Pool, context: Context, hooks: Hooks
-) -> tuple[Admission, Queue | None]:
+    config: PickerConfig, plugins: Plugins, pool: Pool, limits: Limits, hooks: Hooks
+) -> tuple[Admission, FlowSettings | None]:
     named = config.flow_control.saturation_detector
     detector = plugins.named(named.plugin_ref if named else "utilization-detector", SaturationDetector)
     admission = Admission(pool, detector, hooks)
     if not config.gate("flowControl"):
         return admission, None
     detector.guards_queue = True
-    return admission, FlowController(_settings(config, plugins, context), pool, admission, context, hooks)
+    return admission, _settings(config, plugins, limits, admission, hooks)
 
 
-def _settings(config: PickerConfig, plugins: Plugins, context: Context) -> FlowSettings:
+def _settings(
+    config: PickerConfig, plugins: Plugins, limits: Limits, admission: Admission, hooks: Hooks
+) -> FlowSettings:
     spec = config.flow_control
     default_band = spec.default_priority_band or BandSpec()
     empty_pool_ttl = spec.no_endpoint_request_ttl
     return FlowSettings(
-        capacity=Capacity(requests=spec.max_requests or math.inf, bytes=_max_bytes(config, context.limits)),
+        admission=admission,
+        hooks=hooks,
+        capacity=Capacity(requests=spec.max_requests or math.inf, bytes=_max_bytes(config, limits)),
         bands={band.priority: _band(band, plugins) for band in spec.priority_bands},
         default_band=_band(default_band, plugins),
         negative_band=_band(spec.default_negative_priority_band or default_band, plugins),

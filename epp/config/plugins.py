@@ -31,7 +31,7 @@ class Plugins:
         self.referenced: set[Plugin] = set()
         """Those that anything asked for."""
         self.complete = False
-        """Set once the Director has its roster, which a later plugin would miss."""
+        """Set once the pipeline has its plugin set, which a later plugin would miss."""
         self._config = config
         self._document = config.document
         self._context = context

@@ -1,8 +1,10 @@
 """Pickers."""
 
 from collections.abc import Sequence
+from itertools import count
 
 import epp
+from epp.experimental import Bookkeeper, Placement
 
 
 class _RankingPicker(epp.Picker):
@@ -59,20 +61,20 @@ class WeightedRandomPicker(_RankingPicker):
         return self._best(endpoints, [-draw(score) if score > 0 else -float("inf") for score in scores])
 
 
-class RoundRobinPicker(_RankingPicker):
-    """Picks the endpoint that was picked longest ago, whatever the scores."""
+class RoundRobinPicker(_RankingPicker, Bookkeeper):
+    """Picks the endpoint that was given a request longest ago, whatever the scores."""
 
     type_name = "round-robin-picker"
 
     def setup(self) -> None:
-        self._turn = 0
-        self._last_turn = epp.Slot(lambda _: 0)
+        self._turns, self._last_turn = self.context.keep(
+            (self.name, "turns"), lambda: (count(1), epp.Slot(lambda _: 0))
+        )
 
     def pick(
         self, request: epp.Request, endpoints: Sequence[epp.Endpoint], scores: Sequence[float]
     ) -> list[epp.Endpoint]:
-        picks = self._best(endpoints, [-self._last_turn[endpoint] for endpoint in endpoints])
-        if not request.dry_run:
-            self._turn += 1
-            self._last_turn[picks[0]] = self._turn
-        return picks
+        return self._best(endpoints, [-self._last_turn[endpoint] for endpoint in endpoints])
+
+    def on_placed(self, request: epp.Request, placement: Placement) -> None:
+        self._last_turn[placement.endpoint] = next(self._turns)

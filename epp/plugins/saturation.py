@@ -1,12 +1,12 @@
 """Plugins that judge how full the pool is."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import Field
 
 import epp
-from epp.experimental import Admitter, Duration, ReadsMetrics, SaturationDetector, Steerer
+from epp.experimental import Admitter, Duration, ReadsMetrics, SaturationDetector
 from epp.plugins.producers.inflight import InFlightLoadProducer
 
 ASSUMED_CAPACITY = 100
@@ -110,10 +110,10 @@ class ProbabilisticAdmitter(ReadsUtilization, Admitter):
         return self.context.random.random() >= refusal_odds
 
 
-class ConcurrencyDetector(SaturationDetector, epp.Filter, Steerer):
+class ConcurrencyDetector(SaturationDetector, epp.Filter):
     """Saturation is the picker's own count of requests or tokens in flight, over the pool's limit. Needs no metrics.
 
-    When flow control dispatches by it, an endpoint at its limit is passed over while another could serve the request.
+    When flow control dispatches by it, an endpoint at its limit gets nothing, and a request that needs it waits.
     In a profile, it filters such endpoints out, and the client gets 429 if that leaves none.
     """
 
@@ -153,17 +153,10 @@ class ConcurrencyDetector(SaturationDetector, epp.Filter, Steerer):
         ) / len(endpoints)
 
     def filter(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> Sequence[epp.Endpoint]:
-        full = self._full(endpoints)
+        full = self.at_capacity(endpoints)
         return [endpoint for endpoint in endpoints if endpoint not in full] if full else endpoints
 
-    def avoid(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> Collection[epp.Endpoint]:
-        if not self.guards_queue:
-            return ()
-        full = self._full(endpoints)
-        # Going over the limit is better than an endpoint that is known to fail.
-        return () if all(endpoint.ejected or endpoint in full for endpoint in endpoints) else full
-
-    def _full(self, endpoints: Sequence[epp.Endpoint]) -> set[epp.Endpoint]:
+    def at_capacity(self, endpoints: Sequence[epp.Endpoint]) -> set[epp.Endpoint]:
         mode, full = self.params.concurrency_mode, set()
         if mode != "tokens":
             full |= {endpoint for endpoint in endpoints if endpoint.in_flight >= self._request_limit}

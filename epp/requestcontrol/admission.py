@@ -1,8 +1,6 @@
 """Decides whether the pool has room."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Collection, Mapping, Sequence
 
 from epp.api.endpoint import Endpoint
 from epp.api.errors import busy
@@ -18,32 +16,6 @@ _ROLES_BY_STAGE = {
     "prefill": {"prefill", "encode-prefill", "prefill-decode", "both", "encode-prefill-decode"},
     "decode": {"decode", "prefill-decode", "both", "encode-prefill-decode", ""},
 }
-
-
-@dataclass(frozen=True, slots=True)
-class BandStatus:
-    priority: int
-    requests: int
-    bytes: int
-    flows: int
-    longest_wait_seconds: float
-
-
-class Queue(Protocol):
-    def lets_through(self, request: Request) -> bool:
-        """True if the request need not wait. It then counts as dispatched, and must be committed in this step."""
-
-    async def wait(self, request: Request, commit: Callable[[], None]) -> None:
-        """Calls `commit` when it is the request's turn and raises what that raises, or else raises `Reject`.
-
-        The dispatcher makes the call itself: merely waking the waiters would let all of them through.
-        """
-
-    def close(self) -> None:
-        """Answers everything that is queued, and queues nothing more."""
-
-    def status(self) -> list[BandStatus]:
-        """Highest priority first."""
 
 
 class Admission:
@@ -69,13 +41,17 @@ class Admission:
 
     def shed(self, request: Request) -> None:
         """Without flow control nothing waits, and only a request with a priority below 0 is ever dropped."""
-        if request.priority < 0 and self._pool.endpoints and self.saturation() >= 1:
+        if request.priority < 0 and self.saturation() >= 1:
+            self._pool.note_pressure()
             raise busy("system saturated, sheddable request dropped")
+
+    def at_capacity(self, endpoints: Sequence[Endpoint]) -> Collection[Endpoint]:
+        return self._hooks.optional("Saturation", self._detector, self._detector.at_capacity, endpoints) or ()
 
     def _saturation_of(self, endpoints: Sequence[Endpoint]) -> float:
         """A failing pod only looks idle. If its room counted, the queue would drain into it."""
-        sound = [endpoint for endpoint in endpoints if not (endpoint.ejected or endpoint.suspect)]
-        counted = sound or [endpoint for endpoint in endpoints if not endpoint.ejected] or endpoints
+        best = min(endpoint.health for endpoint in endpoints)
+        counted = [endpoint for endpoint in endpoints if endpoint.health is best]
         return self._hooks.optional("Saturation", self._detector, self._measure, counted) or 0.0
 
     def _measure(self, endpoints: Sequence[Endpoint]) -> float:

@@ -1,65 +1,95 @@
 """The life of a request, from its headers to its endpoint.
 
-parse -> resolve model and priority -> validate -> shed? -> await prepare -> queue -> commit
-commit:  candidates -> admitters -> profiles (filter, score, pick) -> book load -> PreRequest plugins
+read:      parse -> resolve model and priority -> validate
+dispatch:  shed? -> await prepare -> queue -> commit
+commit:    plan (candidates, admitters, tiers, profiles) -> book -> PreRequest plugins
 """
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import partial
-from time import perf_counter
 from uuid import uuid4
 
 from epp.api.context import Context
 from epp.api.endpoint import Endpoint
-from epp.api.errors import Reject, busy, no_endpoints
-from epp.api.experimental_roles import Parser, Preparer, Screener
+from epp.api.errors import NotNow, Reject
+from epp.api.experimental_roles import Preparer
 from epp.api.request import Request
-from epp.api.response import Response
-from epp.requestcontrol.admission import Admission, Queue
+from epp.api.response import Response, SchedulingResult
+from epp.requestcontrol.admission import Admission
+from epp.requestcontrol.bookings import Bookings
 from epp.requestcontrol.exchange import Exchange, Observer
+from epp.requestcontrol.flowcontrol.controller import FlowController
 from epp.requestcontrol.headers import ROUTING
+from epp.requestcontrol.pipeline import Pipeline
+from epp.requestcontrol.plugin_set import PluginSet
 from epp.requestcontrol.resolution import Resolver
 from epp.requestcontrol.responses import Responses
-from epp.requestcontrol.roster import Roster
-from epp.scheduling.hooks import Hooks
-from epp.scheduling.profile import among
-from epp.scheduling.record import Narrowing, Record
+from epp.requestcontrol.shadow import Shadow
+from epp.scheduling.hooks import CRASHES, Hooks
+from epp.scheduling.record import Record
 from epp.scheduling.scheduler import Scheduler
-from epp.state.load import Booking
+from epp.state.objectives import Objectives
 from epp.state.pool import Pool
 
+_METHODS_THAT_DO_NO_WORK = ("GET", "HEAD", "OPTIONS", "DELETE")
 
-@dataclass(eq=False, kw_only=True)
+
 class Director:
-    """Call `open`, then `route` when the body is in, then `responses` as the answer passes, and always `close`."""
+    """Routes requests through the current pipeline. It, its queue and its bookings outlive every reload.
 
-    pool: Pool
-    context: Context
-    plugins: Roster
-    hooks: Hooks
-    resolver: Resolver
-    admission: Admission
-    queue: Queue | None
-    scheduler: Scheduler
-    observers: list[Observer] = field(default_factory=list)
+    Call `open`, then `route` when the body is in, then `responses` as the answer passes, and always `close`.
+    """
 
-    def __post_init__(self) -> None:
-        self.responses = Responses(self.pool, self.hooks, self.context.now)
-        for plugin in self.plugins.pool_observers:
-            self.pool.on_removed.append(
-                partial(self.hooks.optional, "PoolObserver", plugin, plugin.on_endpoint_removed)
-            )
+    def __init__(self, pool: Pool, context: Context, objectives: Objectives, pipeline: Pipeline) -> None:
+        self.pool = pool
+        self.context = context
+        self.resolver = Resolver(objectives, context)
+        self.observers: list[Observer] = []
+        self.queue: FlowController | None = None
+        self.shadow: Shadow | None = None
+        self._bookings = Bookings(pool, context.now)
+        self.responses = Responses(pool, self._bookings, context.now)
+        pool.on_removed.append(self._forget)
+        self._start(pipeline)
+
+    @property
+    def plugins(self) -> PluginSet:
+        return self.pipeline.plugins
+
+    @property
+    def hooks(self) -> Hooks:
+        return self.pipeline.hooks
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return self.pipeline.scheduler
+
+    @property
+    def admission(self) -> Admission:
+        return self.pipeline.admission
+
+    def swap(self, pipeline: Pipeline) -> None:
+        """New requests use this pipeline from now on, and queued ones its limits. Open ones finish on the old."""
+        self.pipeline.retire(pipeline)
+        self._start(pipeline)
+
+    def swap_shadow(self, shadow: Shadow) -> None:
+        if self.shadow is not None:
+            self.shadow.pipeline.retire(shadow.pipeline)
+        self.shadow = shadow
+        shadow.pipeline.start()
 
     def open(self, headers: dict[str, str], *, dry_run: bool = False) -> Exchange:
         """`headers` have lower-case names, and include `:method` and `:path`."""
+        method, pipeline = headers.get(":method", "POST"), self.pipeline
         request = Request(
             id=headers.get("x-request-id", ""),
-            method=headers.get(":method", "POST"),
+            method=method,
             path=headers.get(":path", "/").partition("?")[0],
             headers=headers,
             received_at=self.context.now(),
+            does_inference=method not in _METHODS_THAT_DO_NO_WORK or "upgrade" in headers,
             dry_run=dry_run,
         )
         if not request.id:
@@ -67,7 +97,9 @@ class Director:
             request.set_header("x-request-id", request.id)
         for name in ROUTING.intersection(headers):
             request.remove_header(name)
-        return Exchange(request, self._parser_for(request), self.plugins.for_protocol(""))
+        exchange = Exchange(request, pipeline.parser_for(request), pipeline, pipeline.plugins.for_protocol(""))
+        pipeline.hold()
+        return exchange
 
     def route(self, exchange: Exchange, body: bytes | None) -> asyncio.Task[None] | None:
         """`read`, then `dispatch`."""
@@ -79,54 +111,61 @@ class Director:
 
         `body` is None where the proxy wants a destination before it shows the body.
         """
-        request = exchange.request
+        request, parser = exchange.request, exchange.parser
         if body is None:
             self.resolver.resolve(request)
-        else:
-            exchange.request_size = len(body)
-            self._understand(request, exchange.parser, body)
-            exchange.plugins = self.plugins.for_protocol(request.protocol)
+            return
+        exchange.request_size = len(body)
+        exchange.plugins = self._parse_and_validate(exchange, request, body)
+        if exchange.plugins.needs_usage and parser is not None and request.does_inference:
+            hooks = exchange.pipeline.hooks
+            exchange.usage_filter = hooks.required("RequestParsing", parser, parser.ask_for_usage, request)
+            request.remove_header("accept-encoding")  # Usage cannot be read in a compressed answer.
 
     def dispatch(self, exchange: Exchange) -> asyncio.Task[None] | None:
         """Picks an endpoint or raises `Reject`. If the request has to wait, returns a task that does the same."""
-        request = exchange.request
-        if self.queue is None:
+        request, hooks, queue = exchange.request, exchange.pipeline.hooks, self._queue_for(exchange.request)
+        if self.queue is None and request.does_inference:
             self.admission.shed(request)
-        preparers = [p for p in exchange.plugins.preparers if self.hooks.optional("DataProducer", p, p.wants, request)]
-        if not preparers and (self.queue is None or request.dry_run or self.queue.lets_through(request)):
+        preparers = [p for p in exchange.plugins.preparers if hooks.optional("DataProducer", p, p.wants, request)]
+        if not preparers and queue is None:
             self.commit(exchange)
-            return None
-        exchange.waiting = asyncio.create_task(self._wait_then_commit(exchange, preparers))
+        elif preparers or not (queue and queue.dispatch_at_once(request, partial(self.commit, exchange))):
+            exchange.waiting = asyncio.create_task(self._wait_then_commit(exchange, preparers))
         return exchange.waiting
 
+    def plan(self, exchange: Exchange) -> SchedulingResult:
+        """Where the request would go now. It raises `Reject` or `NotNow`, and changes only the exchange."""
+        return exchange.pipeline.plan(exchange, self.admission if self.queue else None)
+
     def commit(self, exchange: Exchange) -> None:
-        """Picks and books in one step, with no await between, so that a burst cannot herd."""
-        request, plugins, hooks = exchange.request, exchange.plugins, self.hooks
-        candidates = self._candidates(exchange, exchange.record)
-        for admitter in plugins.admitters:
-            if not hooks.required("Admission", admitter, admitter.admit, request, candidates):
-                raise busy(f"request not admitted by {admitter.name!r}")
-        started = perf_counter()
+        """Plans and books in one step, with no await between, so that a burst cannot herd."""
+        request, pipeline = exchange.request, exchange.pipeline
         try:
-            result = self.scheduler.schedule(request, candidates, exchange.record)
-        finally:
-            exchange.scheduling_seconds = perf_counter() - started
+            result = self.plan(exchange)
+        except Reject as refusal:
+            if refusal.status == 429:
+                self.pool.note_pressure()
+            if self.shadow is not None and not (isinstance(refusal, NotNow) and self._queue_for(request)):
+                self.shadow.follow(exchange, None)
+            raise
+        if self.shadow is not None:
+            self.shadow.follow(exchange, result)
         exchange.response = Response(result=result, endpoint=result.endpoint, routed_at=self.context.now())
         if not request.dry_run:
-            exchange.booking = Booking(self.pool, result)
-            for keeper in plugins.booked:
-                hooks.optional("Booked", keeper, keeper.on_booked, request, result)
-        for plugin in plugins.pre_request:
-            hooks.required("PreRequest", plugin, plugin.pre_request, request, result)
+            self._book(exchange, result)
+        for plugin in exchange.plugins.pre_request:
+            pipeline.hooks.required("PreRequest", plugin, plugin.pre_request, request, result)
+            pipeline.apply_edits(plugin, request)
         if not request.dry_run:
             for observer in self.observers:
                 observer.on_routed(exchange)
 
     def check_late_body(self, exchange: Exchange, body: bytes) -> bytes:
-        """Validates a body that comes after the pick, such as a gRPC stream's next message, and returns it mended."""
+        """Validates a body that comes after the pick, such as a gRPC stream's next message, and returns it repaired."""
         first = exchange.request
         request = Request(id=first.id, method=first.method, path=first.path, headers=dict(first.headers))
-        self._understand(request, exchange.parser, body, first)
+        self._parse_and_validate(exchange, request, body)
         return request.body
 
     def close(self, exchange: Exchange, *, aborted: bool = False) -> None:
@@ -138,76 +177,85 @@ class Director:
             exchange.waiting.cancel()
             exchange.waiting = None
         self.responses.complete(exchange, aborted)
+        exchange.pipeline.let_go()
+        if exchange.shadow is not None:
+            exchange.shadow.pipeline.let_go()
         if not exchange.request.dry_run:
             for observer in self.observers:
                 observer.on_closed(exchange)
 
-    def _parser_for(self, request: Request) -> Parser | None:
-        best, best_claim = None, 0
-        for parser in self.plugins.parsers:
-            try:
-                claim = parser.claim(request)
-            except Exception as error:
-                self.hooks.failed("RequestParsing", parser, error)
-                continue
-            if claim > best_claim:
-                best, best_claim = parser, claim
-        return best
+    def _start(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+        self.context._plugins = pipeline.context._plugins
+        pipeline.start()
+        if self.queue is None:
+            self.queue = FlowController(pipeline.flow, self.pool, self.context) if pipeline.flow else None
+        elif pipeline.flow is not None:
+            self.queue.reconfigure(pipeline.flow)
+        else:
+            queue, self.queue = self.queue, None
+            queue.dissolve()
 
-    def _understand(self, request: Request, parser: Parser | None, body: bytes, first: Request | None = None) -> None:
-        hooks = self.hooks
+    def _queue_for(self, request: Request) -> FlowController | None:
+        return self.queue if request.does_inference and not request.dry_run else None
+
+    def _parse_and_validate(self, exchange: Exchange, request: Request, body: bytes) -> PluginSet:
+        """`request` is the exchange's own, or a later message of it. Returns the plugins that it concerns."""
+        pipeline, parser, first = exchange.pipeline, exchange.parser, exchange.request
         request.body = body
         if parser is not None:
-            hooks.required("RequestParsing", parser, parser.parse, request)
-        if first is not None and first.model and first.model == request.model:
+            pipeline.hooks.required("RequestParsing", parser, request._parse, parser)
+        if request is not first and first.model and first.model == request.model:
             request.target_model = first.target_model  # One stream keeps one draw of a weighted rewrite.
         else:
             self.resolver.resolve(request)
-        if parser is not None and request.target_model != request.model:
-            hooks.required("RequestParsing", parser, parser.rewrite_model, request, request.target_model)
-            request.remove_header("accept-encoding")  # The name cannot be put back in a compressed answer.
-        plugins = self.plugins.for_protocol(request.protocol)
-        for plugin in plugins.request_headers:
-            hooks.required("RequestHeader", plugin, plugin.on_request, request)
-        for validator in plugins.validators:
-            hooks.required("Validation", validator, validator.validate, request)
+        if parser is not None:
+            pipeline.apply_edits(parser, request)
+        plugins = pipeline.plugins.for_protocol(request.protocol)
+        pipeline.validate(request, plugins)
+        return plugins
+
+    def _book(self, exchange: Exchange, result: SchedulingResult) -> None:
+        request, pipeline = exchange.request, exchange.pipeline
+        request.result = result
+        pipeline.scheduler.learn_stages(result)
+        self._bookings.book(exchange, result)
+        for keeper in exchange.plugins.booked:
+            pipeline.hooks.optional("Booked", keeper, keeper.on_booked, request, result)
+        if exchange.shadow is not None:
+            exchange.shadow.request._release_body()
 
     async def _wait_then_commit(self, exchange: Exchange, preparers: Sequence[Preparer]) -> None:
-        request = exchange.request
         for preparer in preparers:
-            try:
-                async with asyncio.timeout(preparer.deadline):
-                    await preparer.prepare(request)
-            except Reject:
-                raise
-            except Exception as error:
-                self.hooks.failed("DataProducer", preparer, error)
-        if self.queue is None or request.dry_run:
+            await _prepare(exchange, preparer)
+        if (queue := self._queue_for(exchange.request)) is None:
             self.commit(exchange)
             return
         if self.pool.endpoints:
-            self._candidates(exchange, Record())  # What no endpoint could serve is refused before it waits.
-        await self.queue.wait(request, partial(self.commit, exchange))
+            self._refuse_the_hopeless(exchange)
+        await queue.wait(exchange.request, partial(self.commit, exchange))
 
-    def _candidates(self, exchange: Exchange, record: Record) -> Sequence[Endpoint]:
-        endpoints = self.pool.endpoints
-        if not endpoints:
-            raise no_endpoints("the pool has no ready endpoints")
-        if (subset := exchange.subset) is not None:
-            allowed = [e for e in endpoints if e.address in subset or e.host in subset]
-            record.narrowings.append(Narrowing("subset hint", endpoints, allowed))
-            if not allowed:
-                raise no_endpoints("no ready endpoint is in the gateway's subset hint")
-            endpoints = allowed
-        for screener in exchange.plugins.screeners:
-            kept = self.hooks.required("Screener", screener, _screen, screener, exchange.request, endpoints)
-            if kept is not endpoints:
-                record.narrowings.append(Narrowing(screener.name, endpoints, kept))
-            if not kept:
-                raise no_endpoints(f"no endpoint can serve this request, according to {screener.name!r}")
-            endpoints = kept
-        return endpoints
+    def _refuse_the_hopeless(self, exchange: Exchange) -> None:
+        """What no endpoint could serve is refused before it waits."""
+        try:
+            exchange.pipeline.candidates(exchange, Record())
+        except NotNow:
+            return
+
+    def _forget(self, endpoint: Endpoint) -> None:
+        if self.shadow is not None:
+            self.shadow.forget(endpoint)
 
 
-def _screen(screener: Screener, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
-    return among(screener.screen(request, endpoints), endpoints)
+async def _prepare(exchange: Exchange, preparer: Preparer) -> None:
+    try:
+        async with asyncio.timeout(preparer.deadline):
+            await preparer.prepare(exchange.request)
+    except Reject:
+        raise
+    except CRASHES as error:
+        task = asyncio.current_task()
+        if task is None or task.cancelling():  # The client has left, which is no fault of the plugin's.
+            raise
+        exchange.pipeline.hooks.failed("DataProducer", preparer, error)
+    exchange.pipeline.apply_edits(preparer, exchange.request)

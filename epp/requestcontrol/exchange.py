@@ -1,38 +1,50 @@
 """One request and its response, as the Director keeps them."""
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from epp.api.errors import Reject
 from epp.api.experimental_roles import Parser, ResponseFilter
 from epp.api.metrics import Distribution
+from epp.api.placement import Placement
 from epp.api.request import Request
 from epp.api.response import Response
-from epp.requestcontrol.roster import Roster
+from epp.requestcontrol.plugin_set import PluginSet
 from epp.scheduling.record import Record
-from epp.state.load import Booking
+
+if TYPE_CHECKING:
+    from epp.requestcontrol.pipeline import Pipeline
 
 
 @dataclass(eq=False, slots=True)
 class Exchange:
-    """Whoever opens one must pass it to `Director.close` on every path."""
+    """A request, from its headers to its end. Whoever opens one must pass it to `Director.close` on every path."""
 
     request: Request
     parser: Parser | None
-    plugins: Roster
+    pipeline: Pipeline
+    """The one that was current when the request came. A reload does not change it."""
+    plugins: PluginSet
     """Those that concern the request's protocol, once that is known."""
     subset: Collection[str] | None = None
     """The addresses that the proxy allows, if it names any."""
     request_size: int = 0
     record: Record = field(default_factory=Record)
     waiting: asyncio.Task[None] | None = None
-    booking: Booking | None = None
+    placements: list[Placement] = field(default_factory=list)
+    """Those that are not yet released, with the serving one last."""
     response: Response | None = None
     """Set when an endpoint is picked."""
     refusal: Reject | None = None
-    response_filter: ResponseFilter | None = None
+    shadow: Exchange | None = None
+    """A copy for the shadow config, whose bookkeepers follow the real placements."""
+    usage_filter: ResponseFilter | None = None
+    """Takes out the usage that we asked for and the client did not."""
+    response_filters: tuple[ResponseFilter, ...] = ()
     scheduling_seconds: float | None = None
     chunk_gaps: Distribution | None = None
     """Where an observer wants the time between response chunks."""

@@ -1,28 +1,43 @@
 """The life of a response: headers, chunks, end."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from epp.api.placement import Outcome
 from epp.api.response import Response
+from epp.requestcontrol.bookings import Bookings
 from epp.requestcontrol.exchange import Exchange
-from epp.scheduling.hooks import Hooks
+from epp.scheduling.hooks import CRASHES
 from epp.state.pool import Pool
+
+# A JSON string holds no raw newline, so generated text cannot match.
+_ERROR_EVENT = re.compile(
+    rb"^(?:event: ?(?:error|response\.failed)\r?$|error: ?\{"
+    rb'|data: ?\{\s*"(?:error":\s*[{"]|(?:object|type)":\s*"error"))',
+    re.MULTILINE,
+)
+_OPENING_CHUNKS = 3
+"""The Responses API and Anthropic's send an event or two before any work is done."""
+_OPENING_BYTES = 8192
 
 
 @dataclass(frozen=True, slots=True)
 class Responses:
-    """Nothing here can fail a response: the server has already done the work."""
+    """Passes a response by the plugins. Nothing here can fail it: the server has already done the work."""
 
     pool: Pool
-    hooks: Hooks
+    bookings: Bookings
     now: Callable[[], float]
 
     def needs_chunks(self, exchange: Exchange) -> bool:
-        return exchange.model_was_rewritten or bool(exchange.plugins.response_chunk)
+        plugins, request = exchange.plugins, exchange.request
+        for_usage = plugins.needs_usage and request.does_inference
+        return exchange.model_was_rewritten or request.needs_response_body or for_usage or bool(plugins.response_chunk)
 
     def headers(self, exchange: Exchange, headers: dict[str, str], served: str = "", bodies_on: bool = True) -> None:
-        request, response, booking = exchange.request, exchange.response, exchange.booking
-        assert response is not None and booking is not None
+        request, response, hooks = exchange.request, exchange.response, exchange.pipeline.hooks
+        assert response is not None
         response.headers = headers
         response.headers_at = self.now()
         response.status = _number(headers.get(":status", "")) or 0
@@ -31,19 +46,22 @@ class Responses:
         exchange.bodies_on = bodies_on
 
         # A plugin may have sent the request to another port of the pick; that is no fallback.
-        if served and served != response.result.addresses[0] and (endpoint := self.pool.by_address.get(served)):
-            booking.move_to(endpoint)
+        endpoint = self.pool.by_address.get(served) if served and served != response.result.addresses[0] else None
+        if endpoint is not None and endpoint is not response.endpoint:
             response.endpoint = endpoint
+            self.bookings.fall_back(exchange, endpoint)
 
         parser = exchange.parser
         if bodies_on and parser is not None and headers.get("content-encoding", "identity") == "identity":
-            exchange.response_filter = self.hooks.optional(
-                "ResponseParsing", parser, parser.response_filter, request, response
-            )
+            if reader := hooks.optional("ResponseParsing", parser, parser.response_filter, request, response):
+                exchange.response_filters = (reader,)
+            if exchange.usage_filter is not None and response.is_event_stream:
+                exchange.response_filters += (exchange.usage_filter,)
+                response.remove_header("content-length")
             if exchange.model_was_rewritten:
                 response.remove_header("content-length")
         for plugin in exchange.plugins.response_headers:
-            self.hooks.optional("ResponseReceived", plugin, plugin.on_headers, request, response)
+            hooks.optional("ResponseReceived", plugin, plugin.on_headers, request, response)
         if not bodies_on:
             self._start(exchange, response)
 
@@ -55,6 +73,8 @@ class Responses:
             response.chunks += 1
             response.size += len(chunk)
             now = self.now()
+            if response.chunks <= _OPENING_CHUNKS and b"error" in chunk and response.is_event_stream:
+                response.error_event |= bool(_ERROR_EVENT.search(chunk, 0, _OPENING_BYTES))
             if response.first_chunk_at is None:
                 response.first_chunk_at = now
                 self._start(exchange, response)
@@ -62,14 +82,15 @@ class Responses:
                 exchange.chunk_gaps.observe(now - exchange.last_chunk_at)
             exchange.last_chunk_at = now
             for plugin in exchange.plugins.response_chunk:
-                self.hooks.optional("ResponseStreaming", plugin, plugin.on_chunk, exchange.request, response, chunk)
-        if exchange.response_filter is not None:
-            try:
-                return exchange.response_filter.feed(chunk, last)
-            except Exception as error:
-                assert exchange.parser is not None
-                self.hooks.failed("ResponseParsing", exchange.parser, error)
-                exchange.response_filter = None
+                hooks = exchange.pipeline.hooks
+                hooks.optional("ResponseStreaming", plugin, plugin.on_chunk, exchange.request, response, chunk)
+        try:
+            for response_filter in exchange.response_filters:
+                chunk = response_filter.feed(chunk, last)
+        except CRASHES as error:
+            assert exchange.parser is not None
+            exchange.pipeline.hooks.failed("ResponseParsing", exchange.parser, error)
+            exchange.response_filters = ()
         return chunk
 
     def trailers(self, exchange: Exchange, trailers: dict[str, str]) -> None:
@@ -77,25 +98,37 @@ class Responses:
         exchange.response.grpc_status = _number(trailers.get("grpc-status", ""))
 
     def complete(self, exchange: Exchange, aborted: bool) -> None:
-        response, booking = exchange.response, exchange.booking
-        if response is None or booking is None:
+        response = exchange.response
+        if response is None or not exchange.placements:
             return
         response.ended_at = self.now()
-        response.aborted, response.refused = aborted, exchange.refusal is not None
-        try:
-            # Hooks go first so that whatever the release dispatches sees their accounts settled.
-            for plugin in exchange.plugins.response_complete:
-                self.hooks.optional("ResponseComplete", plugin, plugin.on_complete, exchange.request, response)
-        finally:
-            booking.release()
+        response.aborted = aborted
+        response.refused |= exchange.refusal is not None
+        told: Exchange | None = exchange
+        while told is not None:
+            for plugin in told.plugins.response_complete:
+                told.pipeline.hooks.optional("ResponseComplete", plugin, plugin.on_complete, told.request, response)
+            told = told.shadow
+        self.bookings.release_all(exchange, response.outcome)
+        if exchange.plugins.needs_usage and response.usage is None:
+            _warn_of_missing_usage(exchange, response)
 
     def _start(self, exchange: Exchange, response: Response) -> None:
-        if not exchange.started and exchange.booking is not None:
-            exchange.started = True
-            for plugin in exchange.plugins.response_start:
-                self.hooks.optional("ResponseStart", plugin, plugin.on_start, exchange.request, response)
-            exchange.booking.release_helpers()
-            self.pool.changed()  # Also for plugins, which count prompt tokens as load until now.
+        if exchange.started or not exchange.placements:
+            return
+        exchange.started = True
+        self.bookings.release_helpers(exchange, response.outcome)
+        told: Exchange | None = exchange
+        while told is not None:
+            for plugin in told.plugins.response_start:
+                told.pipeline.hooks.optional("ResponseStart", plugin, plugin.on_start, told.request, response)
+            told = told.shadow
+
+
+def _warn_of_missing_usage(exchange: Exchange, response: Response) -> None:
+    if exchange.request.generates_text and response.outcome is Outcome.SUCCEEDED:
+        cause = "the server sent none" if response.chunks else "the gateway sent no response body; allow mode override"
+        exchange.pipeline.hooks.log.warn_once(f"a plugin needs token usage, but {cause}")
 
 
 def _number(text: str) -> int | None:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from epp.api.endpoint import Endpoint
-from epp.api.errors import BadResult, Reject, busy, no_endpoints
+from epp.api.errors import BadResult, NotNow, Reject, busy, no_endpoints
+from epp.api.forecast import Costs
 from epp.api.request import Request
 from epp.api.roles import Filter, Picker, Scorer
 from epp.scheduling.hooks import Hooks
@@ -23,7 +24,6 @@ class Profile:
         self, request: Request, endpoints: Sequence[Endpoint], hooks: Hooks, record: ProfileRecord
     ) -> Reject | None:
         """Leaves the picks in `record`. If a filter leaves nothing to pick, returns the refusal that fits."""
-        request.profile = self.name
         for filter_ in self.filters:
             kept = hooks.required("Filter", filter_, _filter, filter_, request, endpoints)
             record.narrowings.append(Narrowing(filter_.name, endpoints, kept))
@@ -58,11 +58,18 @@ def among(returned: Iterable[Endpoint], offered: Sequence[Endpoint]) -> Sequence
 
 
 def _filter(filter_: Filter, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
-    return among(filter_.filter(request, endpoints), endpoints)
+    if request.does_inference:
+        return among(filter_.filter(request, endpoints), endpoints)
+    # Filters are written for inference. Any endpoint can answer a preflight or list its models.
+    try:
+        return among(filter_.filter(request, endpoints), endpoints) or endpoints
+    except NotNow:
+        return endpoints
 
 
 def _score(scorer: Scorer, request: Request, endpoints: Sequence[Endpoint]) -> list[float]:
-    scores = list(map(float, scorer.score(request, endpoints)))
+    returned = scorer.score(request, endpoints)
+    scores = returned if isinstance(returned, Costs) else list(map(float, returned))
     if len(scores) != len(endpoints):
         raise BadResult(f"it returned {len(scores)} scores for {len(endpoints)} endpoints")
     if not 0 <= min(scores) <= max(scores) <= 1 or math.isnan(sum(scores)):

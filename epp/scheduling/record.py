@@ -35,3 +35,14 @@ class Record:
     narrowings: list[Narrowing] = field(default_factory=list)
     """Before any profile: the subset hint and the screeners."""
     profiles: dict[str, ProfileRecord] = field(default_factory=dict)
+    shadow: "ShadowRecord | None" = None
+
+
+@dataclass(slots=True)
+class ShadowRecord:
+    """What the shadow config would have done with the same request."""
+
+    verdict: str
+    record: Record
+    endpoint: Endpoint | None
+    refusal_status: int | None

@@ -1,84 +1,98 @@
 """Lets the profile handler run profiles, and gathers their picks."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Mapping, Sequence
 
-from epp.api.endpoint import Endpoint
-from epp.api.errors import BadResult, Reject
-from epp.api.experimental_roles import Steerer
+from epp.api.endpoint import Endpoint, Health
+from epp.api.errors import BadResult, NotNow, Reject
+from epp.api.placement import Stage
 from epp.api.request import Request
 from epp.api.response import SchedulingResult
 from epp.api.roles import ProfileHandler
 from epp.scheduling.hooks import Hooks
 from epp.scheduling.profile import Profile
 from epp.scheduling.record import Narrowing, ProfileRecord, Record
+from epp.scheduling.tiers import Tiers
 
-_EJECTED = "ejected"
+PROBE = "probe"
 
 
-@dataclass(frozen=True, slots=True)
 class Scheduler:
-    handler: ProfileHandler
-    profiles: Mapping[str, Profile]
-    steerers: Sequence[Steerer]
-    hooks: Hooks
+    def __init__(self, handler: ProfileHandler, profiles: Mapping[str, Profile], hooks: Hooks) -> None:
+        self.handler = handler
+        self.profiles = profiles
+        self._hooks = hooks
+        stated = {name: handler.stage_of(name) for name in profiles}
+        self._stated = {name: Stage(stage) for name, stage in stated.items() if stage is not None}
+        self._helping = {name: Stage.ENCODE if "encode" in name else Stage.PREFILL for name in profiles} | self._stated
+        """Each profile's stage when another is the primary one."""
+        self._expected = {
+            name: self._helping[name] if name in ("prefill", "encode") else Stage.SERVE for name in profiles
+        }
+        """Each profile's stage while it runs, which is before the handler says which is primary."""
+        self._expected |= self._stated if len(profiles) > 1 else dict.fromkeys(profiles, Stage.SERVE)
 
-    def schedule(self, request: Request, candidates: Sequence[Endpoint], record: Record) -> SchedulingResult:
-        steering = self._steer(request, candidates)
+    def schedule(self, request: Request, tiers: Tiers, record: Record, may_wait: bool) -> SchedulingResult:
+        """`may_wait` holds the request, rather than send it to an endpoint that is at capacity."""
+        picks: dict[str, Sequence[Endpoint]] = {}
         refusals: dict[str, Reject] = {}
+        request.picks = picks
 
         def run(name: str) -> Sequence[Endpoint]:
             if name not in self.profiles:
                 raise BadResult("it asked for a profile that the config does not have")
-            for steps in _from_strict_to_loose(steering):
-                outcome = record.profiles[name] = ProfileRecord(list(steps))
-                refusal = self.profiles[name].run(
-                    request, steps[-1].after if steps else candidates, self.hooks, outcome
-                )
-                # Being told to retry is better than an endpoint that is known to fail.
-                if not refusal or (refusal.status == 429 and len(steps) == 1 and steps[0].by == _EJECTED):
-                    break
-            if refusal:
+            request.profile, request.stage = name, self._expected[name]
+            picks.pop(name, None)
+            refusals.pop(name, None)
+            refusal = self._run(name, request, tiers, record, may_wait)
+            if request.pinned is not None and self._run_on_pin(name, request, request.pinned, tiers, record):
+                refusal = None
+            if refusal is not None:
                 refusals[name] = refusal
-            elif len(outcome.picks) == 1 and _in_doubt(outcome.picks[0]) and steering:
-                outcome.picks = (*outcome.picks, *self._fallbacks(name, request, steering[-1].before))
-            return outcome.picks
+            if found := record.profiles[name].picks:
+                picks[name] = found
+            return found
 
-        primary = self.hooks.required("ProfilePicker", self.handler, self.handler.schedule, request, run)
+        primary = self._hooks.required("ProfilePicker", self.handler, self.handler.schedule, request, run)
         if not isinstance(primary, str) or primary not in record.profiles:
-            raise self.hooks.failed("ProfilePicker", self.handler, BadResult("it named a profile that it did not run"))
-        picks = {name: outcome.picks for name, outcome in record.profiles.items() if outcome.picks}
-        if primary not in picks:
+            raise self._hooks.failed("ProfilePicker", self.handler, BadResult("it named a profile that it did not run"))
+        if primary in refusals:
             raise refusals.pop(primary)
-        return SchedulingResult(primary, picks)
+        stages = {name: Stage.SERVE if name == primary else self._helping[name] for name in record.profiles}
+        return SchedulingResult(primary, picks, stages)
 
-    def _fallbacks(self, name: str, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
-        """For a request that was sent to test a doubtful endpoint, and so needs its fallback list most."""
-        spare = ProfileRecord()
-        if sound := [endpoint for endpoint in endpoints if not _in_doubt(endpoint)]:
-            self.profiles[name].run(request, sound, self.hooks, spare)
-        return spare.picks[:-1]  # The doubtful one takes a place, so a picker that gives no fallbacks still gives none.
+    def learn_stages(self, result: SchedulingResult) -> None:
+        """Where the handler does not say, a profile is expected to do what it did last."""
+        for name, stage in result.stages.items():
+            if name not in self._stated:
+                self._expected[name] = stage
 
-    def _steer(self, request: Request, endpoints: Sequence[Endpoint]) -> list[Narrowing]:
-        steps = []
-        for steerer in self.steerers:
-            avoided = self.hooks.optional("Steerer", steerer, steerer.avoid, request, endpoints)
-            if avoided and (preferred := [endpoint for endpoint in endpoints if endpoint not in avoided]):
-                steps.append(Narrowing(steerer.name, endpoints, preferred))
-                endpoints = preferred
-        return steps
+    def _run(self, name: str, request: Request, tiers: Tiers, record: Record, may_wait: bool) -> Reject | None:
+        refusal: Reject | None = None
+        # The serving endpoint can do a helper's work, so no helper is better than one that fails.
+        is_optional = self._stated.get(name) in (Stage.PREFILL, Stage.ENCODE)
+        outcome = record.profiles[name] = ProfileRecord()
+        for offer in tiers.offers():
+            if offer.worst_health and is_optional and tiers.healthy:
+                break
+            if offer.worst_health is Health.EJECTED and refusal is not None and refusal.status == 429:
+                break  # Being told to retry is better than an endpoint that is known to fail.
+            outcome = record.profiles[name] = ProfileRecord(list(offer.narrowings))
+            refusal = self.profiles[name].run(request, offer.endpoints, self._hooks, outcome)
+            if refusal is None:
+                return NotNow() if offer.over_capacity and may_wait else None
+        return refusal
 
-
-def _in_doubt(endpoint: Endpoint) -> bool:
-    return endpoint.suspect or endpoint.ejected
-
-
-def _from_strict_to_loose(steering: list[Narrowing]) -> Iterator[list[Narrowing]]:
-    """An avoided endpoint is better than none, so steering is given up step by step, and ejection last."""
-    yield steering
-    for count in reversed(range(len(steering))):
-        offered = steering[count].before
-        if working := [endpoint for endpoint in offered if not endpoint.ejected]:
-            yield [*steering[:count], Narrowing(_EJECTED, offered, working)]
-    if steering:
-        yield []
+    def _run_on_pin(self, name: str, request: Request, pinned: Endpoint, tiers: Tiers, record: Record) -> bool:
+        """If the filters allow the pinned endpoint, makes it the pick, with the usual picks as its fallbacks."""
+        if any(picks[0] is pinned for picks in request.picks.values()):
+            return False
+        outcome = ProfileRecord([Narrowing(PROBE, tiers.candidates, (pinned,))])
+        with contextlib.suppress(NotNow):
+            self.profiles[name].run(request, (pinned,), self._hooks, outcome)
+        if not outcome.picks:
+            return False
+        usual = record.profiles[name].picks
+        outcome.picks = (pinned, *(each for each in usual if each is not pinned))[: max(1, len(usual))]
+        record.profiles[name] = outcome
+        return True

@@ -7,6 +7,7 @@ from pytest import approx
 
 import epp
 from epp.config import registry
+from epp.experimental import Bookkeeper, Outcome, Placement, Stage
 from epp.testing import make_endpoint, make_plugin, make_request
 
 
@@ -27,8 +28,14 @@ def tokens(count, first=0, **fields):
 
 
 def book(request, endpoint, *plugins):
+    placement = Placement(endpoint, Stage.SERVE)
+    request.result = epp.SchedulingResult("", {"": [endpoint]}, {"": Stage.SERVE})
     for each in plugins:
-        each.on_booked(request, epp.SchedulingResult("", {"": [endpoint]}))
+        if isinstance(each, Bookkeeper):
+            each.on_placed(request, placement)
+        else:
+            each.on_booked(request, request.result)
+    return placement
 
 
 def kept(filter_, endpoints, request=None):
@@ -110,11 +117,13 @@ def test_estimated_output_is_held_to_the_end_and_follows_a_fallback(cap, limit, 
         tokens(100, max_tokens=limit),
         epp.Response(result=epp.SchedulingResult("", {"": [a]}), endpoint=b),
     )
-    book(request, a, load)
+    missed = book(request, a, load)
     assert load.tokens(a) == 100 + output
+    load.on_released(request, missed, Outcome.FELL_BACK)
+    served = book(request, b, load)
     load.on_start(request, response)
     assert (load.tokens(a), load.tokens(b)) == (0, output)
-    load.on_complete(request, response)
+    load.on_released(request, served, Outcome.SUCCEEDED)
     assert (load.tokens(a), load.tokens(b)) == (0, 0)
 
 

@@ -37,8 +37,9 @@ def test_only_a_priority_below_zero_is_shed_and_only_when_saturated():
     assert route(director).response.endpoint.in_flight == 11
 
 
-def test_an_empty_pool_is_unavailable_rather_than_busy():
-    assert refusal_of(pool_of(), SHEDDABLE) == (503, "rejected-no-endpoints", 1)
+def test_an_empty_pool_sheds_as_the_go_picker_does_and_is_otherwise_unavailable():
+    assert refusal_of(pool_of(), SHEDDABLE) == (429, "rejected-saturated", 1)
+    assert refusal_of(pool_of(), {}) == (503, "rejected-no-endpoints", 1)
 
 
 def test_an_admitters_refusal_is_429():

@@ -1,12 +1,13 @@
 """Profile handlers that spread one request over decode, prefill and encode pods."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Literal
 
 from pydantic import Field
 
 import epp
-from epp.experimental import Legacy
+from epp.experimental import Booked, Legacy, SparseLog, Stage
 from epp.plugins.disaggregation.data_parallel import route_through_port
 from epp.plugins.disaggregation.deciders import Decider, PrefixBasedDecider
 from epp.plugins.disaggregation.headers import DisaggHeadersHandler
@@ -25,13 +26,13 @@ class Deciders(epp.Params):
     encode: str = ""
 
 
-class _StagedHandler(epp.ProfileHandler):
+class _StagedHandler(epp.ProfileHandler, Booked):
     """Decode is primary. A prefill or encode stage that finds no pod is left out, and the decode pod does it all."""
 
     def _arrange(
         self, profiles: Profiles, prefill: Decider | None, encode: Decider | None, prefill_first: bool
     ) -> None:
-        names = self.context.profile_names
+        names, self._log = self.context.profile_names, SparseLog(logging.getLogger(__name__))
         self._profiles, self._prefill, self._encode, self._prefill_first = profiles, prefill, encode, prefill_first
         self._decode = names[0] if len(names) == 1 else profiles.decode
         needed = {self._decode: True, profiles.prefill: prefill or prefill_first, profiles.encode: encode}
@@ -49,20 +50,31 @@ class _StagedHandler(epp.ProfileHandler):
             for kind in ("disagg", "pd")
         ]
 
+    def stage_of(self, profile: str) -> Stage | None:
+        stages = {self._profiles.prefill: Stage.PREFILL, self._profiles.encode: Stage.ENCODE}
+        return (stages | {self._decode: Stage.SERVE}).get(profile)
+
     def schedule(self, request: epp.Request, run: Run) -> str:
-        prefillers = run(self._profiles.prefill) if self._prefill_first else ()
+        if self._prefill_first and request.does_inference:
+            run(self._profiles.prefill)
         decoders = run(self._decode)
-        if not decoders:
-            return self._decode
-        encoders = run(self._profiles.encode) if self._encode and self._encode.splits(request, decoders[0]) else ()
-        if self._prefill and self._prefill.splits(request, decoders[0]):
-            prefillers = run(self._profiles.prefill)
-        if not request.dry_run:
-            stages = ("encode-" if encoders else "") + ("prefill-" if prefillers else "")
-            model = self.context.metrics.capped("model", request.target_model)
-            for decisions in self._decisions:
-                decisions[self.name, self.type_name, model, f"{stages}decode" if stages else "decode-only"].add()
+        if decoders and request.does_inference:
+            for decider, profile in ((self._encode, self._profiles.encode), (self._prefill, self._profiles.prefill)):
+                if decider is not None and decider.splits(request, decoders[0]):
+                    run(profile)
         return self._decode
+
+    def on_booked(self, request: epp.Request, result: epp.SchedulingResult) -> None:
+        if not request.does_inference:
+            return
+        for profile in result.stages.keys() - result.picks.keys():
+            message = "no healthy pod can take a stage, so decode pods do its work"
+            self._log.log(logging.WARNING, message, profile, profile=profile)
+        used = {result.stages[profile] for profile in result.picks}
+        stages = "".join(f"{stage}-" for stage in (Stage.ENCODE, Stage.PREFILL) if stage in used)
+        model = self.context.metrics.capped("model", request.target_model)
+        for decisions in self._decisions:
+            decisions[self.name, self.type_name, model, f"{stages}decode" if stages else "decode-only"].add()
 
 
 class DisaggProfileHandler(_StagedHandler):

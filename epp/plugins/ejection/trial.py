@@ -1,27 +1,27 @@
 """Tells a sick endpoint from one that merely attracts bad requests.
 
 Error rates alone cannot: affinity sends one client's malformed requests to one pod, and servers answer them with
-5xx. So a suspect is put on trial. Some requests are sent to it, and some to its peers, by lot, and the two failure
-rates are compared. The lot knows nothing of the request, so a bad client raises both rates alike.
+5xx. So a suspect is put on trial. Requests are assigned at random, some to it and some to its peers, and the two
+failure rates are compared. The draw knows nothing of the request, so a bad client raises both rates alike.
 """
 
 import math
 from dataclasses import dataclass, field
 
-GUILTY_G = 24.0
-"""The G statistic that convicts. By chance alone it is passed less than once in a million tries."""
+from epp.experimental import Stage
+
+SIGNIFICANT_G = 24.0
+"""The G statistic that ejects. By chance alone it is passed less than once in a million tries."""
 FEWEST_SAMPLES = 5
 MOST_SAMPLES = 30
 
 
 @dataclass(slots=True)
 class Arm:
+    """The outcomes on one side of the comparison."""
+
     failed: int = 0
     total: int = 0
-
-    def add(self, failed: bool) -> None:
-        self.failed += failed
-        self.total += 1
 
     @property
     def rate(self) -> float:
@@ -35,25 +35,29 @@ class Arm:
 @dataclass(eq=False, slots=True)
 class Trial:
     began: float
+    stage: Stage
+    """That in which the suspect failed. Only requests that needed this stage are like its own."""
     suspect: Arm = field(default_factory=Arm)
     peers: Arm = field(default_factory=Arm)
-    fellows: Arm = field(default_factory=Arm)
-    """Other suspects. They stand in where no peer can serve these requests, but may all be sick together."""
+    other_suspects: Arm = field(default_factory=Arm)
+    """They stand in where no peer can serve these requests, but may all be sick together."""
 
     def verdict(self) -> bool | None:
         """Whether the suspect is sick, or None while it is too early to say."""
         if self.peers.total >= FEWEST_SAMPLES:
             return _fails_more(self.suspect, self.peers)
-        sick = _fails_more(self.suspect, self.fellows)
-        return sick if sick or self.fellows.total >= MOST_SAMPLES else None
+        sick = _fails_more(self.suspect, self.other_suspects)
+        return sick if sick or self.other_suspects.total >= MOST_SAMPLES else None
 
 
 def _fails_more(suspect: Arm, others: Arm) -> bool | None:
-    if min(suspect.total, others.total) < FEWEST_SAMPLES:
+    samples = min(suspect.total, others.total)
+    if samples < FEWEST_SAMPLES:
         return None
-    if suspect.rate <= others.rate:
+    if suspect.rate > others.rate:
+        pooled = Arm(suspect.failed + others.failed, suspect.total + others.total)
+        if 2 * (suspect.log_likelihood + others.log_likelihood - pooled.log_likelihood) >= SIGNIFICANT_G:
+            return True
+    elif suspect.failed < suspect.total:  # Or else the peers may be as dead as it is, and not yet known to be.
         return False
-    pooled = Arm(suspect.failed + others.failed, suspect.total + others.total)
-    if 2 * (suspect.log_likelihood + others.log_likelihood - pooled.log_likelihood) >= GUILTY_G:
-        return True
-    return False if min(suspect.total, others.total) >= MOST_SAMPLES else None
+    return False if samples >= MOST_SAMPLES else None

@@ -5,13 +5,11 @@ from typing import Literal
 from pydantic import Field
 
 import epp
-from epp.experimental import Booked, ResponseStart
+from epp.experimental import Bookkeeper, Outcome, Placement, ResponseStart, Stage
 from epp.plugins.prefix.reader import ReadsPrefixes
 
-_Charges = list[tuple[epp.Endpoint, int]]
 
-
-class InFlightLoadProducer(ReadsPrefixes, Booked, ResponseStart, epp.ResponseComplete):
+class InFlightLoadProducer(ReadsPrefixes, Bookkeeper, ResponseStart):
     """Tracks each endpoint's uncached prompt tokens, until the answer starts. Request counts are built in."""
 
     type_name = "inflight-load-producer"
@@ -30,9 +28,10 @@ class InFlightLoadProducer(ReadsPrefixes, Booked, ResponseStart, epp.ResponseCom
 
     def setup(self) -> None:
         super().setup()
-        self._tokens = epp.Slot(lambda _: 0)
-        self._prompt_charges: epp.Slot[_Charges] = epp.Slot()
-        self._output_charges: epp.Slot[_Charges] = epp.Slot()
+        self._tokens: epp.Slot[int] = self.context.keep((self.name, "tokens"), lambda: epp.Slot(lambda _: 0))
+        self._prompt_charges: epp.Slot[int] = epp.Slot()
+        self._output_charges: epp.Slot[int] = epp.Slot()
+        self._serving: epp.Slot[Placement] = epp.Slot()
         self.context.metrics.gauge(
             "llm_d_epp_inflight_tokens",
             "Tokens booked on each endpoint and not yet worked through.",
@@ -46,29 +45,27 @@ class InFlightLoadProducer(ReadsPrefixes, Booked, ResponseStart, epp.ResponseCom
     def uncached_tokens(self, request: epp.Request, endpoint: epp.Endpoint) -> int:
         return request.prompt_tokens - self.prefixes.match(request).cached_tokens(endpoint)
 
-    def on_booked(self, request: epp.Request, result: epp.SchedulingResult) -> None:
-        prompt = [(picks[0], self.uncached_tokens(request, picks[0])) for picks in result.picks.values()]
-        self._prompt_charges[request] = self._charge(prompt, 1)
+    def on_placed(self, request: epp.Request, placement: Placement) -> None:
+        self._charge(self._prompt_charges, placement, self.uncached_tokens(request, placement.endpoint))
+        if placement.stage is not Stage.SERVE:
+            return
+        self._serving[request] = placement
         if self.params.add_estimated_output_tokens:
             caps = (request.max_tokens, self.params.max_estimated_output_tokens)
             expected = round(request.prompt_tokens * self.params.output_ratio)
-            output = min([expected, *(cap for cap in caps if cap is not None)])
-            self._output_charges[request] = self._charge([(result.endpoint, output)], 1)
+            self._charge(self._output_charges, placement, min([expected, *(cap for cap in caps if cap is not None)]))
 
     def on_start(self, request: epp.Request, response: epp.Response) -> None:
-        self._charge(self._prompt_charges.pop(request) or [], -1)
-        if response.endpoint is not response.result.endpoint and (output := self._output_charges.get(request)):
-            self._charge(output, -1)
-            self._output_charges[request] = self._charge([(response.endpoint, output[0][1])], 1)
+        self._charge(self._prompt_charges, self._serving[request], 0)
 
-    def on_complete(self, request: epp.Request, response: epp.Response) -> None:
-        for charges in (self._prompt_charges, self._output_charges):
-            self._charge(charges.pop(request) or [], -1)
+    def on_released(self, request: epp.Request, placement: Placement, why: Outcome) -> None:
+        self._charge(self._prompt_charges, placement, 0)
+        self._charge(self._output_charges, placement, 0)
 
-    def _charge(self, charges: _Charges, sign: int) -> _Charges:
-        for endpoint, tokens in charges:
-            self._tokens[endpoint] += sign * tokens
-        return charges
+    def _charge(self, charges: epp.Slot[int], placement: Placement, tokens: int) -> None:
+        """Replaces what the placement was charged before."""
+        self._tokens[placement.endpoint] += tokens - (charges.get(placement) or 0)
+        charges[placement] = tokens
 
 
 class ReadsTokenLoad(ReadsPrefixes):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 import epp
-from epp.experimental import Booked, Shared
+from epp.experimental import Bookkeeper, Placement, Shared, Stage
 from epp.plugins.pins import Pins
 from epp.plugins.sessions.identity import AgentIdentity, SessionIdProducer, SessionSource
 
@@ -29,7 +29,7 @@ class SessionIds(epp.Params):
     """Unused: old sessions go as new ones come."""
 
 
-class _SessionAffinity(Booked, epp.ResponseHeaders, Shared):
+class _SessionAffinity(Bookkeeper, epp.ResponseHeaders, Shared):
     class Params(epp.Params):
         strategy: Literal["encoded_endpoint_header", "session_id"] = "encoded_endpoint_header"
         """Either the client sends back a token that names its endpoint, or the picker remembers its session id."""
@@ -46,23 +46,28 @@ class _SessionAffinity(Booked, epp.ResponseHeaders, Shared):
         self._by_token = self.params.strategy == "encoded_endpoint_header"
         self._header = self.params.encoded_endpoint_header_config.header.lower()
         self._tokens = epp.Slot(lambda e: base64.b64encode(f"{e.namespace}/{e.name}".encode()).decode())
-        self._detours: epp.Slot[epp.Endpoint] = epp.Slot()
-        self._pins = Pins(self.context.now, self.params.session_id_config.eviction_ttl_seconds)
+        self._homes: epp.Slot[epp.Endpoint] = epp.Slot()
+        now, lifetime = self.context.now, self.params.session_id_config.eviction_ttl_seconds
+        self._pins = self.context.keep((self.name, "pins", lifetime), lambda: Pins(now, lifetime))
         self._sources = [self._reader(source) for source in self.params.session_id_config.sources]
 
-    def on_booked(self, request: epp.Request, result: epp.SchedulingResult) -> None:
-        if picks := result.picks.get(self.params.profile_name or result.primary):
-            self._pin(request, picks[0])
+    def on_placed(self, request: epp.Request, placement: Placement) -> None:
+        kept_profile = self.params.profile_name
+        if not (placement.profile == kept_profile if kept_profile else placement.stage is Stage.SERVE):
+            return
+        home = placement.endpoint
+        if request.pinned is not None or any(each.suspect for each in self.context.endpoints):
+            # Ejection borrows requests for its tests, which is no reason for their sessions to move.
+            known = self._home(request, self.context.endpoints)
+            if known is not None and (known.suspect or (home is request.pinned and not known.ejected)):
+                home = known
+        self._homes[request] = home
+        if not self._by_token and (session := self._session_id(request)):
+            self._pins.set(session, home, share=self.sharing)
 
     def on_headers(self, request: epp.Request, response: epp.Response) -> None:
-        result = response.result
-        if not (picks := result.picks.get(self.params.profile_name or result.primary)):
-            return
-        endpoint = response.endpoint if picks[0] is result.endpoint else picks[0]
-        if self._by_token:
-            response.set_header(self._header, self._tokens[self._detours.get(request) or endpoint])
-        elif endpoint is not picks[0]:
-            self._pin(request, endpoint)
+        if self._by_token and (home := self._homes.get(request)) is not None:
+            response.set_header(self._header, self._tokens[home])
 
     def take_updates(self) -> list[Any]:
         return self._pins.take_updates()
@@ -71,25 +76,12 @@ class _SessionAffinity(Booked, epp.ResponseHeaders, Shared):
         self._pins.apply_updates(updates, endpoints)
 
     def _home(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> epp.Endpoint | None:
-        home = self._find(request, endpoints)
-        if home is None and any(e.suspect or e.ejected for e in self.context.endpoints):
-            # Ejection borrows some requests for its tests, which is no reason for their sessions to move.
-            away = self._find(request, self.context.endpoints)
-            if away is not None and not away.ejected:
-                self._detours[request] = away
-        return home
-
-    def _find(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> epp.Endpoint | None:
         """A token is only ever compared with the candidates' own, so it cannot name another address."""
         if self._by_token:
             token = request.headers.get(self._header)
             return next((e for e in endpoints if self._tokens[e] == token), None) if token else None
         pinned = self._pins.get(session) if (session := self._session_id(request)) else None
         return pinned if pinned in endpoints else None
-
-    def _pin(self, request: epp.Request, endpoint: epp.Endpoint) -> None:
-        if not self._by_token and (session := self._session_id(request)):
-            self._pins.set(session, self._detours.get(request) or endpoint, share=self.sharing)
 
     def _session_id(self, request: epp.Request) -> str:
         return next(filter(None, (read(request) for read in self._sources)), "")

@@ -3,8 +3,9 @@
 import asyncio
 import math
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from heapq import nsmallest
 from operator import attrgetter
 
 from epp.api.errors import BadResult
@@ -16,6 +17,7 @@ from epp.scheduling.hooks import Hooks
 MAX_FLOWS = 1000
 """In one band at one time. Further tenants share one flow."""
 
+_RETRIED_AT_ONCE = 2
 _rank = attrgetter("rank")
 
 
@@ -39,7 +41,11 @@ class Item:
     rank: tuple[float, int] = (0.0, 0)
     timer: asyncio.TimerHandle | None = None
     """None when it has no deadline."""
+    retry: asyncio.TimerHandle | None = None
+    """When its plan asked to be tried again."""
     queued: bool = False
+    is_held: bool = False
+    was_held: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -58,16 +64,28 @@ class BandSettings:
     ordering: OrderingPolicy
 
 
+@dataclass(frozen=True, slots=True)
+class BandStatus:
+    priority: int
+    requests: int
+    bytes: int
+    flows: int
+    longest_wait_seconds: float
+
+
 class Band:
-    """A flow exists only while it holds a request."""
+    """The requests of one priority. A flow exists only while it holds one, and a held one takes no turns."""
 
     def __init__(self, settings: BandSettings, hooks: Hooks) -> None:
         self.settings = settings
         self.requests = 0
         self.bytes = 0
+        self.held = 0
         self.flows: dict[str, list[Item]] = {}
-        self._heads: dict[str, tuple[float, int]] = {}
         """Least recently served first."""
+        self._heads: dict[str, tuple[float, int]] = {}
+        """In the same order, the rank of the first request that is not held, for each flow that has one."""
+        self._in_turn: dict[str, list[Item]] = {}
         self._flow_bytes: dict[str, int] = {}
         self._arrivals = 0
         self._hooks = hooks
@@ -75,35 +93,59 @@ class Band:
     def __iter__(self) -> Iterator[Item]:
         return (item for flow in self.flows.values() for item in flow)
 
+    @property
+    def has_turns(self) -> bool:
+        return bool(self._heads)
+
     def add(self, item: Item) -> None:
         key = self._hooks.optional("Ordering", self.settings.ordering, self._sort_key, item)
         self._arrivals += 1
         item.flow, item.rank = self._flow_for(item.request), (math.inf if key is None else key, self._arrivals)
-        flow = self.flows.setdefault(item.flow, [])
-        insort(flow, item, key=_rank)
-        self._heads[item.flow] = flow[0].rank
+        insort(self.flows.setdefault(item.flow, []), item, key=_rank)
+        self._give_turn(item)
         self._flow_bytes[item.flow] = self._flow_bytes.get(item.flow, 0) + item.size
         self.requests += 1
         self.bytes += item.size
 
-    def remove(self, item: Item) -> None:
-        flow = self.flows[item.flow]
-        del flow[bisect_left(flow, item.rank, key=_rank)]
-        if flow:
-            self._heads[item.flow] = flow[0].rank
-            self._flow_bytes[item.flow] -= item.size
+    def remove(self, item: Item, served: bool = False) -> None:
+        name, flow = item.flow, self.flows[item.flow]
+        if item.is_held:
+            self.held -= 1
         else:
-            del self.flows[item.flow], self._heads[item.flow], self._flow_bytes[item.flow]
+            self._take_turn(item)
+        del flow[bisect_left(flow, item.rank, key=_rank)]
+        self._flow_bytes[name] -= item.size
+        if not flow:
+            del self.flows[name], self._flow_bytes[name]
+        elif served:
+            self.flows[name] = self.flows.pop(name)
+            if name in self._heads:
+                self._heads[name] = self._heads.pop(name)
         self.requests -= 1
         self.bytes -= item.size
 
     def next_in_turn(self) -> Item:
-        """Uses up its flow's turn. The caller removes it."""
+        """The caller removes it, or holds it."""
         name = self._hooks.optional("Fairness", self.settings.fairness, self._next_flow)
-        if name is None:
-            name = next(iter(self._heads))
-        self._heads[name] = self._heads.pop(name)
-        return self.flows[name][0]
+        return self._in_turn[next(iter(self._heads)) if name is None else name][0]
+
+    def hold(self, item: Item) -> None:
+        self._take_turn(item)
+        item.is_held = item.was_held = True
+        self.held += 1
+
+    def first_held(self) -> list[Item]:
+        """The held requests that lead their flows: the few best ranked, and that of the least recently served."""
+        leaders = [flow[0] for flow in self.flows.values() if flow[0].is_held] if self.held else []
+        return [*leaders[:1], *nsmallest(_RETRIED_AT_ONCE, leaders[1:], key=_rank)]
+
+    def retry(self, items: Iterable[Item]) -> None:
+        """Gives any of these that are held their turn again."""
+        if held := [item for item in items if item.is_held]:
+            for item in held:
+                self._give_turn(item)
+            self.held -= len(held)
+            self._heads = {name: self._heads[name] for name in self.flows if name in self._heads}
 
     def yields_to(self, rival: Request, in_bytes: bool) -> bool:
         """Whether some flow is larger than `rival` would make its own, and the policy minds that."""
@@ -117,6 +159,20 @@ class Band:
         sizes = self._sizes(in_bytes)
         return self.flows[max(sizes, key=sizes.__getitem__)][-1]
 
+    def _give_turn(self, item: Item) -> None:
+        item.is_held = False
+        in_turn = self._in_turn.setdefault(item.flow, [])
+        insort(in_turn, item, key=_rank)
+        self._heads[item.flow] = in_turn[0].rank
+
+    def _take_turn(self, item: Item) -> None:
+        in_turn = self._in_turn[item.flow]
+        del in_turn[bisect_left(in_turn, item.rank, key=_rank)]
+        if in_turn:
+            self._heads[item.flow] = in_turn[0].rank
+        else:
+            del self._in_turn[item.flow], self._heads[item.flow]
+
     def _sizes(self, in_bytes: bool) -> dict[str, int]:
         return self._flow_bytes if in_bytes else {name: len(flow) for name, flow in self.flows.items()}
 
@@ -129,6 +185,6 @@ class Band:
 
     def _next_flow(self) -> str:
         name = self.settings.fairness.next_flow(self._heads)
-        if name not in self.flows:
+        if name not in self._heads:
             raise BadResult("it named a flow that it was not given")
         return name

@@ -1,80 +1,80 @@
 """The queue and its dispatcher.
 
-- A request waits only while the pool is empty, or saturated for it or for a waiting request that outranks it.
+- A request waits while the pool is empty, or saturated for it or for a waiting request that outranks it.
+- One whose plan says "not now" is held: it keeps its place, and others pass it until it is tried again.
+- The dispatcher commits each request itself. Merely waking the waiters would let all of them through.
 - Whatever may free capacity wakes the dispatcher through `Pool.on_change`. Nothing polls.
 - Every request leaves through `_leave`, once.
 """
 
 import asyncio
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from operator import attrgetter
 from time import perf_counter
 
 from epp.api.context import Context
-from epp.api.experimental_roles import UsageLimitPolicy
+from epp.api.errors import NotNow
+from epp.api.metrics import MetricScope
 from epp.api.request import Request
-from epp.requestcontrol.admission import Admission, BandStatus
-from epp.requestcontrol.flowcontrol.band import Band, BandSettings, Capacity, Item, a_number
+from epp.requestcontrol.flowcontrol.band import Band, BandStatus, Capacity, Item, a_number
 from epp.requestcontrol.flowcontrol.metrics import FlowMetrics
-from epp.requestcontrol.flowcontrol.outcomes import Outcome
-from epp.scheduling.hooks import Hooks
+from epp.requestcontrol.flowcontrol.outcomes import QueueOutcome
+from epp.requestcontrol.flowcontrol.settings import FlowSettings
 from epp.state.pool import Pool
 
 MAX_UNLISTED_BANDS = 100
 """Priorities with no band in the config that may have requests waiting at one time."""
 DISPATCHES_PER_ROUND = 32
 """A long queue that is suddenly free to go must not keep the event loop from the responses."""
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class FlowSettings:
-    capacity: Capacity
-    bands: Mapping[int, BandSettings]
-    default_band: BandSettings
-    negative_band: BandSettings
-    usage_limit: UsageLimitPolicy
-    ttl: float
-    """Seconds, or infinity."""
-    empty_pool_ttl: float | None
-    """If set, it applies while the pool is empty, and `ttl` runs from when the pool gains an endpoint."""
-
-    def band(self, priority: int) -> BandSettings:
-        return self.bands.get(priority) or (self.negative_band if priority < 0 else self.default_band)
+SWEEP_SECONDS_PER_REQUEST = 0.002
+"""The pool changes too often to plan every held request each time. The first few are tried at once, and the rest
+after this long for each of them, which keeps their cost to a small share of the core."""
 
 
 class FlowController:
-    def __init__(
-        self, settings: FlowSettings, pool: Pool, admission: Admission, context: Context, hooks: Hooks
-    ) -> None:
+    def __init__(self, settings: FlowSettings, pool: Pool, context: Context) -> None:
         self._settings = settings
         self._pool = pool
-        self._admission = admission
         self._now = context.now
-        self._hooks = hooks
-        self._metrics = FlowMetrics(context.metrics, pool, self._known_bands)
+        self._scope = MetricScope(context.metrics)
+        self._metrics = FlowMetrics(self._scope, pool, self._known_bands)
         self._bands: dict[int, Band] = {}
         """Only those that hold a request."""
         self._requests = 0
         self._bytes = 0
         self._pool_was_empty = not pool.endpoints
-        self._round_is_due = False
-        self._closed = False
+        self._round_is_due = self._may_fit_now = self._closed = False
+        self._sweep: asyncio.TimerHandle | None = None
+        self._scope.publish()
         pool.on_change.append(self._on_pool_change)
 
-    def lets_through(self, request: Request) -> bool:
+    def dispatch_at_once(self, request: Request, commit: Callable[[], None]) -> bool:
+        """Commits the request, and raises what that raises, unless it has to wait."""
         started = perf_counter()
-        if (self._bands and max(self._bands) >= request.priority) or not self._has_room_for(request.priority):
+        for priority, band in self._bands.items():
+            if priority >= request.priority and (band.has_turns or self._may_fit_now):
+                return False
+        if not self._has_room_for(request.priority):
             return False
-        self._pass(request, Outcome.DISPATCHED, started)
+        try:
+            commit()
+        except NotNow:
+            return False
+        except Exception:
+            self._pass(request, QueueOutcome.DISPATCHED, started)
+            raise
+        self._pass(request, QueueOutcome.DISPATCHED, started)
         return True
 
     async def wait(self, request: Request, commit: Callable[[], None]) -> None:
+        """Commits the request when it is its turn, and raises what that raises, or else raises `Reject`."""
         started = perf_counter()
-        if self.lets_through(request):
-            return commit()
+        if self.dispatch_at_once(request, commit):
+            return None
+        self._pool.note_pressure()
         if self._closed or not self._make_room(request):
-            outcome = Outcome.CLOSED if self._closed else self._full()
+            outcome = QueueOutcome.CLOSED if self._closed else self._full()
             self._pass(request, outcome, started)
             raise outcome.refusal()
         item = self._enqueue(request, commit)
@@ -83,12 +83,27 @@ class FlowController:
             return await item.answer
         finally:
             if item.queued:
-                self._leave(item, Outcome.CANCELLED)
+                self._leave(item, QueueOutcome.CANCELLED)
+
+    def reconfigure(self, settings: FlowSettings) -> None:
+        """What is queued stays, with its deadline, and is sorted by the new policies."""
+        items, self._bands, self._settings = sorted(self._items(), key=attrgetter("enqueued_at")), {}, settings
+        for item in items:
+            self._bands.setdefault(item.priority, self._band(item.priority)).add(item)
+        self._ask_for_round()
+
+    def dissolve(self) -> None:
+        """Flow control has been turned off, so what is queued is routed as a new arrival would be."""
+        self._pool.on_change.remove(self._on_pool_change)
+        self._scope.withdraw()
+        for item in sorted(self._items(), key=lambda item: (-item.priority, item.rank)):
+            self._commit(item, may_hold=False)
 
     def close(self) -> None:
+        """Answers everything that is queued, and queues nothing more."""
         self._closed = True
         for item in self._items():
-            self._leave(item, Outcome.SHUT_DOWN)
+            self._leave(item, QueueOutcome.SHUT_DOWN)
 
     def status(self) -> list[BandStatus]:
         now, statuses = self._now(), []
@@ -102,16 +117,22 @@ class FlowController:
         priorities = sorted({0, *self._settings.bands, *self._bands}, reverse=True)
         return {priority: self._band(priority) for priority in priorities}
 
+    def _band_in_turn(self) -> Band | None:
+        """The highest with a request that is not held, if the pool has room for it."""
+        priority = max((priority for priority, band in self._bands.items() if band.has_turns), default=None)
+        return self._bands[priority] if priority is not None and self._has_room_for(priority) else None
+
     def _has_room_for(self, priority: int) -> bool:
         if not self._pool.endpoints:
             return False
-        ceiling = self._hooks.optional("UsageLimit", self._settings.usage_limit, self._ceiling, priority)
-        return self._admission.saturation() < (1.0 if ceiling is None else ceiling)
+        settings = self._settings
+        ceiling = settings.hooks.optional("UsageLimit", settings.usage_limit, self._ceiling, priority)
+        return settings.admission.saturation() < (1.0 if ceiling is None else ceiling)
 
     def _ceiling(self, priority: int) -> float:
         return a_number(self._settings.usage_limit.ceiling(priority))
 
-    def _pass(self, request: Request, outcome: Outcome, started: float) -> None:
+    def _pass(self, request: Request, outcome: QueueOutcome, started: float) -> None:
         """Accounts for a request that never waited."""
         self._metrics.arrived(request, outcome, perf_counter() - started)
         self._metrics.left(request, outcome, 0.0)
@@ -141,11 +162,11 @@ class FlowController:
             self._leave(lowest.first_to_give_way(self._requests < overall.requests), self._full())
         return True
 
-    def _full(self) -> Outcome:
-        return Outcome.FULL if self._pool.endpoints else Outcome.FULL_WITH_NO_ENDPOINTS
+    def _full(self) -> QueueOutcome:
+        return QueueOutcome.FULL if self._pool.endpoints else QueueOutcome.FULL_WITH_NO_ENDPOINTS
 
     def _band(self, priority: int) -> Band:
-        return self._bands.get(priority) or Band(self._settings.band(priority), self._hooks)
+        return self._bands.get(priority) or Band(self._settings.band(priority), self._settings.hooks)
 
     def _items(self) -> list[Item]:
         return [item for band in self._bands.values() for item in band]
@@ -167,31 +188,58 @@ class FlowController:
         self._count(item, 1)
         self._set_timer(item)
         # Capacity can also come with no event, as when a detector stops trusting old metrics.
-        if self._has_room_for(max(self._bands)):
+        if self._band_in_turn() is not None:
             self._ask_for_round()
         return item
 
-    def _leave(self, item: Item, outcome: Outcome) -> None:
+    def _commit(self, item: Item, may_hold: bool = True) -> None:
+        if item.answer.cancelled():  # The client has left, and its task has yet to hear of it.
+            self._leave(item, QueueOutcome.CANCELLED)
+            return
+        try:
+            item.commit()
+        except Exception as error:
+            if may_hold and isinstance(error, NotNow):
+                self._hold(item, error.retry_in)
+                return
+            item.answer.set_exception(error)
+        else:
+            item.answer.set_result(None)
+        self._may_fit_now |= item.was_held  # Then so may the next.
+        self._leave(item, QueueOutcome.DISPATCHED)
+
+    def _hold(self, item: Item, retry_in: float | None) -> None:
+        self._bands[item.priority].hold(item)
+        if item.retry is not None:
+            item.retry.cancel()
+        if retry_in is not None and retry_in < math.inf:
+            item.retry = item.answer.get_loop().call_later(max(retry_in, SWEEP_SECONDS_PER_REQUEST), self._retry, item)
+
+    def _retry(self, item: Item) -> None:
+        self._bands[item.priority].retry([item])
+        self._ask_for_round()
+
+    def _retry_all(self) -> None:
+        self._sweep = None
+        for band in self._bands.values():
+            band.retry(list(band))
+        self._ask_for_round()
+
+    def _leave(self, item: Item, outcome: QueueOutcome) -> None:
         band = self._bands[item.priority]
-        band.remove(item)
+        band.remove(item, served=outcome is QueueOutcome.DISPATCHED)
         if not band.requests:
             del self._bands[item.priority]
             self._ask_for_round()  # It may have held up a band with a higher ceiling.
         item.queued = False
         self._count(item, -1)
-        if item.timer is not None:
-            item.timer.cancel()
-        if item.answer.cancelled():  # The client has left, and its task has yet to hear of it.
-            outcome = Outcome.CANCELLED
+        for timer in (item.timer, item.retry):
+            if timer is not None:
+                timer.cancel()
+        if item.answer.cancelled():
+            outcome = QueueOutcome.CANCELLED
         self._metrics.left(item.request, outcome, self._now() - item.enqueued_at)
-        if outcome is Outcome.DISPATCHED:
-            try:
-                item.commit()
-                item.answer.set_result(None)
-            except Exception as error:
-                if not item.answer.done():
-                    item.answer.set_exception(error)
-        elif outcome is not Outcome.CANCELLED:
+        if outcome not in (QueueOutcome.DISPATCHED, QueueOutcome.CANCELLED):
             item.answer.set_exception(outcome.refusal())
 
     def _count(self, item: Item, sign: int) -> None:
@@ -210,7 +258,7 @@ class FlowController:
         item.timer = None if remaining == math.inf else item.answer.get_loop().call_later(remaining, self._expire, item)
 
     def _expire(self, item: Item) -> None:
-        self._leave(item, Outcome.EXPIRED if self._pool.endpoints else Outcome.EXPIRED_WITH_NO_ENDPOINTS)
+        self._leave(item, QueueOutcome.EXPIRED if self._pool.endpoints else QueueOutcome.EXPIRED_WITH_NO_ENDPOINTS)
 
     def _on_pool_change(self) -> None:
         is_empty = not self._pool.endpoints
@@ -220,6 +268,10 @@ class FlowController:
                 for item in self._items():
                     item.expires_at = (item.enqueued_at if is_empty else self._now()) + self._ttl()
                     self._set_timer(item)
+        if held := sum(band.held for band in self._bands.values()):
+            self._may_fit_now = True
+            if self._sweep is None:
+                self._sweep = asyncio.get_running_loop().call_later(held * SWEEP_SECONDS_PER_REQUEST, self._retry_all)
         self._ask_for_round()
 
     def _ask_for_round(self) -> None:
@@ -232,9 +284,13 @@ class FlowController:
         self._round_is_due = False
         started = perf_counter()
         for _ in range(DISPATCHES_PER_ROUND):
-            if not self._bands or not self._has_room_for(priority := max(self._bands)):
+            if self._may_fit_now:
+                self._may_fit_now = False
+                for band in self._bands.values():
+                    band.retry(band.first_held())
+            if (in_turn := self._band_in_turn()) is None:
                 break
-            self._leave(self._bands[priority].next_in_turn(), Outcome.DISPATCHED)
+            self._commit(in_turn.next_in_turn())
         else:
             self._ask_for_round()
         self._metrics.cycles.observe(perf_counter() - started)

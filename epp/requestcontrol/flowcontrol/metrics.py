@@ -7,7 +7,7 @@ from functools import partial
 from epp.api.metrics import Distribution, Family, LabelValues, MetricSet
 from epp.api.request import Request
 from epp.requestcontrol.flowcontrol.band import Band
-from epp.requestcontrol.flowcontrol.outcomes import Outcome
+from epp.requestcontrol.flowcontrol.outcomes import QueueOutcome
 from epp.requestcontrol.labels import REQUEST_LABELS, ByRequestLabels, legacy, pool_label
 from epp.state.pool import Pool
 
@@ -64,7 +64,7 @@ class FlowMetrics:
             _NEW + "requests_total", "Requests that have left flow control.", ("outcome", "priority", "inference_pool")
         )
 
-    def arrived(self, request: Request, outcome: Outcome | None, seconds: float) -> None:
+    def arrived(self, request: Request, outcome: QueueOutcome | None, seconds: float) -> None:
         """`outcome` is None for a request that has been queued."""
         *_, tenant, priority = self._backlogs[request].labels
         self._arrivals[tenant, priority, outcome or "NotYetFinalized"].observe(seconds)
@@ -74,7 +74,7 @@ class FlowMetrics:
         backlog.requests += requests
         backlog.bytes += size
 
-    def left(self, request: Request, outcome: Outcome, waited: float) -> None:
+    def left(self, request: Request, outcome: QueueOutcome, waited: float) -> None:
         labels, pool = self._backlogs[request].labels, pool_label(self._pool)
         self._waits[*labels, pool, outcome].observe(waited)
         self._outcomes[outcome, labels[-1], pool].add()

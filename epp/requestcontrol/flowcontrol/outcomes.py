@@ -5,7 +5,7 @@ from enum import StrEnum
 from epp.api.errors import Reject, busy, no_endpoints
 
 
-class Outcome(StrEnum):
+class QueueOutcome(StrEnum):
     DISPATCHED = "Dispatched"
     FULL = "RejectedCapacity"
     FULL_WITH_NO_ENDPOINTS = "RejectedNoEndpoints"
@@ -17,15 +17,15 @@ class Outcome(StrEnum):
 
     def refusal(self) -> Reject:
         match self:
-            case Outcome.FULL:
+            case QueueOutcome.FULL:
                 return busy("the pool is saturated and its queue is full")
-            case Outcome.FULL_WITH_NO_ENDPOINTS:
+            case QueueOutcome.FULL_WITH_NO_ENDPOINTS:
                 return no_endpoints("the pool has no ready endpoints and its queue is full")
-            case Outcome.EXPIRED:
+            case QueueOutcome.EXPIRED:
                 return Reject("the request timed out in the queue", 429, reason="rejected-ttl-expired", retry_after=1)
-            case Outcome.EXPIRED_WITH_NO_ENDPOINTS:
+            case QueueOutcome.EXPIRED_WITH_NO_ENDPOINTS:
                 return no_endpoints("the request timed out waiting for the pool to have a ready endpoint")
-            case Outcome.CLOSED | Outcome.SHUT_DOWN:
+            case QueueOutcome.CLOSED | QueueOutcome.SHUT_DOWN:
                 return Reject(
                     "the endpoint picker is shutting down", 503, reason="rejected-shutting-down", retry_after=1
                 )

@@ -101,7 +101,7 @@ class Rig:
         await settle()
 
     def running(self):
-        return [name for name, exchange in self.exchanges.items() if exchange.booking and not exchange.closed]
+        return [name for name, exchange in self.exchanges.items() if exchange.response and not exchange.closed]
 
     def waiting(self):
         return [name for name, task in self.tasks.items() if not task.done()]
@@ -144,7 +144,7 @@ async def test_an_arrival_does_not_take_the_slot_that_was_freed_for_a_waiter():
     rig = Rig()
     await rig.send("a1", "a2")
     rig.director.close(rig.exchanges["a1"])
-    assert not rig.director.queue.lets_through(epp.Request())
+    assert not rig.director.queue.dispatch_at_once(epp.Request(), pytest.fail)
     await rig.send("a3")
     assert await rig.drain() == "a2 a3"
 
@@ -345,7 +345,7 @@ async def test_a_client_that_leaves_is_never_dispatched():
     await rig.finish("a4")
     assert rig.page()("llm_d_epp_flow_control_queue_size") == 2
     await rig.finish("a1", "a2")  # The dispatcher runs before a2's task hears that it was cancelled.
-    assert rig.exchanges["a2"].booking is None
+    assert rig.exchanges["a2"].response is None
     assert await rig.drain() == "a3"
     assert rig.outcomes() == {"Dispatched": 2, "EvictedContextCancelled": 2}
 

@@ -8,25 +8,30 @@ from epp.api import roles
 from epp.api.plugin import Plugin
 
 
-class Roster:
-    """These hooks run for every plugin in the config, whether or not a profile names it."""
+class PluginSet:
+    """Plugins whose hooks run whether or not a profile names them."""
 
-    def __init__(self, plugins: Sequence[Plugin], parsers: Sequence[experimental.Parser]) -> None:
-        self._by_protocol: dict[str, Roster] = {}
+    def __init__(self, plugins: Sequence[Plugin], parsers: Sequence[experimental.Parser] = ()) -> None:
+        self._by_protocol: dict[str, PluginSet] = {}
 
         def having(role: type) -> list[Any]:
             return [plugin for plugin in plugins if isinstance(plugin, role)]
 
         self.all = plugins
         self.parsers = parsers
+        self.needs_usage = any(plugin.needs_usage for plugin in plugins)
         self.request_headers: list[experimental.RequestHeaders] = having(experimental.RequestHeaders)
         self.validators: list[roles.Validator] = having(roles.Validator)
         self.preparers: list[experimental.Preparer] = having(experimental.Preparer)
         self.screeners: list[experimental.Screener] = having(experimental.Screener)
         self.admitters: list[experimental.Admitter] = having(experimental.Admitter)
         self.steerers: list[experimental.Steerer] = having(experimental.Steerer)
-        # A concurrency limit steers first, so that it is the last to be given up.
-        self.steerers.sort(key=lambda steerer: not getattr(steerer, "guards_queue", False))
+        # A detector may state its limit as a steerer, and not by `at_capacity`. That is the last to be given up.
+        self.steerers.sort(
+            key=lambda each: not (isinstance(each, experimental.SaturationDetector) and each.guards_queue)
+        )
+        self.probers: list[experimental.Prober] = having(experimental.Prober)
+        self.bookkeepers: list[experimental.Bookkeeper] = having(experimental.Bookkeeper)
         self.booked: list[experimental.Booked] = having(experimental.Booked)
         self.pre_request: list[roles.PreRequest] = having(roles.PreRequest)
         self.response_headers: list[roles.ResponseHeaders] = having(roles.ResponseHeaders)
@@ -37,9 +42,9 @@ class Roster:
         self.shared: list[experimental.Shared] = having(experimental.Shared)
         self.background: list[experimental.Background] = having(experimental.Background)
 
-    def for_protocol(self, protocol: str) -> "Roster":
-        roster = self._by_protocol.get(protocol)
-        if roster is None:
+    def for_protocol(self, protocol: str) -> "PluginSet":
+        found = self._by_protocol.get(protocol)
+        if found is None:
             concerned = [plugin for plugin in self.all if not plugin.protocols or protocol in plugin.protocols]
-            roster = self._by_protocol[protocol] = Roster(concerned, self.parsers)
-        return roster
+            found = self._by_protocol[protocol] = PluginSet(concerned, self.parsers)
+        return found
