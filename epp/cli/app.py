@@ -65,6 +65,7 @@ class App:
             response_bodies=flags.response_bodies,
             subset_hint=not flags.disable_endpoint_subset_filter,
             emit_scores=flags.emit_endpoint_scores,
+            replica_key=os.environ.get("EPP_REPLICA_KEY", ""),
         )
         self.processor = Processor(self.director, options)
         self.draining = False

@@ -14,7 +14,7 @@ from epp.extproc.grpcio_pump import Call, Pump
 from epp.extproc.messages import SERVICE
 from epp.extproc.processor import Processor
 from epp.extproc.tls import Tls
-from epp.extproc.transport import KEEPALIVE_SECONDS, Listener, Server, cannot_listen
+from epp.extproc.transport import CONNECTION_AGE_SECONDS, KEEPALIVE_SECONDS, Listener, Server, cannot_listen
 
 _NO_LIMIT = 2**31 - 1
 _OPTIONS = {
@@ -26,9 +26,8 @@ _OPTIONS = {
     # By default a gateway that pings more than once in five minutes is cut off.
     "grpc.http2.max_ping_strikes": 0,
     "grpc.keepalive_time_ms": KEEPALIVE_SECONDS * 1000,
-    # `stop` cancels calls that cross its GOAWAY, while an aged connection ends gracefully and keeps its open streams.
-    # So connections are kept young enough for a gateway to have moved to another pod before the drain stops lingering.
-    "grpc.max_connection_age_ms": 3000,
+    # This also spares a drain: `stop` cancels calls that cross its GOAWAY, while an aged connection ends gracefully.
+    "grpc.max_connection_age_ms": CONNECTION_AGE_SECONDS * 1000,
 }
 
 

@@ -1,179 +1,265 @@
-"""The request half of a stream: gathers the body, and hands it back with its destination.
+"""The request half of a stream: has the body parsed and validated, gets the pick, and forwards the body.
 
-Envoy's request body modes differ in which reply can carry the destination, and in what each chunk is owed:
+    GATHERING    until the first unit is whole: the body, or a gRPC stream's first message
+    FORWARDING   the destination has gone out, and each later unit is validated and passed on
+    PAUSED       a slow body is giving way to other requests, or the pick has to wait
+    CLOSED       the exchange has ended
 
-    full duplex   the headers reply, held until the body is in; then the body, in chunks of our choosing
-    buffered      the reply to the one body message; the headers are answered at once
-    streamed      the headers reply, held if Envoy sends the body without waiting for it; then one reply a chunk
-    none          the headers reply
+Whatever Envoy sends during a pause is set aside and replayed afterwards, so no other state has to think of pauses.
 """
 
-from collections.abc import Callable, Mapping
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 from epp.api.errors import Reject
-from epp.api.pausing import give_way
-from epp.extproc import replies
-from epp.extproc.messages import BodyMode, Message
-from epp.extproc.upload import Budget, Upload
+from epp.api.pausing import Pausable, give_way
+from epp.extproc.body_modes import RequestBody
+from epp.extproc.budget import Claim
+from epp.extproc.refusals import FAILURES
 from epp.requestcontrol.director import Director
 from epp.requestcontrol.exchange import Exchange
+from epp.requestcontrol.headers import DESTINATION
 
-_BUFFERED = (BodyMode.BUFFERED, BodyMode.BUFFERED_PARTIAL)
+if TYPE_CHECKING:
+    from epp.extproc.processor import Processor
+    from epp.extproc.stream import Stream
+
 _QUICK_BYTES = 8192
 _STEPS_PER_UNIT = 128
+_REPLAYED_BYTES_A_TURN = 16_384
+_BYTES_PER_REPLAY = 512
+"""What a message costs to replay however small it is."""
+
+Step = Callable[[], None]
+
+
+class State(Enum):
+    GATHERING = auto()
+    FORWARDING = auto()
+    PAUSED = auto()
+    CLOSED = auto()
+
+
+GATHERING, FORWARDING, PAUSED, CLOSED = State
 
 
 class Inbound:
-    __slots__ = (
-        "_buffered",
-        "_checked",
-        "_cut_short",
-        "_declared_size",
-        "_director",
-        "_duplex",
-        "_end_owed",
-        "_exchange",
-        "_original",
-        "_passed",
-        "_repeats_owed",
-        "_replies_owed",
-        "_send",
-        "_trailers_owed",
-        "headers_first",
-        "upload",
-    )
+    _state = _state_after_pause = GATHERING
+    _reading: tuple[Pausable, Step] | None = None
+    """A reading that has given way, and what follows it."""
+    _set_aside: "_SetAside | None" = None
+    _first_unit: bytes | None = None
 
-    def __init__(self, director: Director, exchange: Exchange, budget: Budget, send: Callable[[bytes], None]) -> None:
+    def __init__(
+        self, stream: "Stream", processor: "Processor", director: Director, exchange: Exchange, body: RequestBody
+    ) -> None:
+        self._stream = stream
+        self._processor = processor
         self._director = director
         self._exchange = exchange
-        self._send = send
-        self.upload = Upload(budget, exchange.request.is_grpc)
-        self.headers_first = False
-        """The destination is needed before the body can be seen."""
-        self._duplex = self._buffered = self._end_owed = self._trailers_owed = self._cut_short = False
-        self._replies_owed = self._repeats_owed = self._passed = 0
-        self._original: bytes | None = None
-        self._checked: list[bytes] = []
-        length = exchange.request.headers.get("content-length", "")
-        self._declared_size = int(length) if length.isdecimal() and len(length) < 20 else None
+        self.body = body
+        self._validated: list[bytes] = []
 
-    def headers(self, mode: int, body_comes_unasked: bool, end: bool, budget: Budget) -> None:
-        self._duplex = mode == BodyMode.FULL_DUPLEX_STREAMED
-        if end:
-            self.upload.ended = True
+    def begin(self) -> None:
+        self.body.begin()
+        if self.body.destination_first:
+            if self._exchange.parser is not None:
+                self._processor.diagnostics.saw_headers_only()
+            self._route()
+        else:
+            self._advance()
+
+    def request_body(self, chunk: bytes, end: bool) -> None:
+        self._receive(chunk, end)
+
+    def request_trailers(self) -> None:
+        self._receive(None, True)
+
+    def close(self) -> None:
+        self._state = CLOSED
+        self._processor.turns.leave(self._take_turn)
+        self._processor.body_is_in(self._stream)
+        if self._reading is not None:
+            self._reading[0].abandon()
+            self._reading = None
+        if self._set_aside is not None:
+            self._set_aside.discard()
+        self.body.upload.discard()
+
+    # Gathering and forwarding.
+
+    def _receive(self, chunk: bytes | None, end: bool) -> None:
+        if self._state is PAUSED:
+            self._set_aside = self._set_aside or _SetAside(Claim(self._processor.budget))
+            self._set_aside.push(b"" if chunk and self.body.upload.ended else chunk, end)
             return
-        budget.check_size(self._declared_size or 0)
-        request = self._exchange.request
-        if self._exchange.parser is None and "upgrade" in request.headers:
-            self.headers_first = True  # A WebSocket sends nothing until it is accepted.
-        elif mode in _BUFFERED:
-            self._buffered = True
-            self._send(replies.encode(replies.header_changes("request_headers", request)))
-        elif not self._duplex:
-            self.headers_first = mode == BodyMode.NONE or not body_comes_unasked
+        if chunk is None:
+            self.body.add_trailers()
+        else:
+            self.body.add(chunk, end)
+        self._advance()
 
-    def body(self, chunk: bytes, end: bool) -> None:
-        upload = self.upload
-        if upload.ended:
-            # Envoy can send the last chunk twice. Outside full duplex, each message is still owed its reply.
-            self._repeats_owed += not (self._duplex or self._buffered)
-            return
-        upload.add(chunk)
-        self._replies_owed += 1
-        self._end_owed = end
-        # In streamed mode Envoy holds trailers back until every chunk is answered, so the length has to tell.
-        upload.ended = end or self._buffered or (not self._duplex and upload.received == self._declared_size)
-        if self._buffered and upload.received < (self._declared_size or 0):
-            raise Reject("the request body is larger than the gateway's buffer", 413)
+    def _advance(self) -> None:
+        upload = self.body.upload
+        if self._state is GATHERING:
+            if upload.ended or upload.next_unit_size():
+                self._route()
+            else:
+                self._processor.expect_body(self._stream)
+        elif upload.next_unit_size():
+            self._processor.body_is_in(self._stream)  # Each message of a gRPC stream has as long as a whole body.
+            self._read(self._validate_later_units, self._forward)
+        else:
+            self._forward()
 
-    def trailers(self) -> None:
-        self.upload.ended = self._trailers_owed = True
+    def _route(self) -> None:
+        self._processor.body_is_in(self._stream)
+        self._read(self._read_first_unit, self._pick)
 
-    def take_first_unit(self) -> bytes | None:
-        """What the pick is made on, once it is here: the body, or a gRPC stream's first message."""
-        unit = self.upload.take_unit()
-        self._original = b"" if unit is None and self.upload.ended else unit
-        return self._original
+    def _read_first_unit(self) -> None:
+        upload = self.body.upload
+        if not self.body.destination_first:
+            self._first_unit = upload.take(upload.next_unit_size())
+        self._director.read(self._exchange, self._first_unit)
+        if upload.held:
+            self._validate_later_units()
 
-    def is_quick_to_read(self) -> bool:
-        """Whatever it holds. A gRPC body may be compressed, or be thousands of tiny messages."""
-        upload, exchange = self.upload, self._exchange
+    def _validate_later_units(self) -> None:
+        upload = self.body.upload
+        while size := upload.next_unit_size():
+            unit = upload.take(size)
+            self._validated.append(self.body.still_to_send(unit, self._director.check_late_body(self._exchange, unit)))
+            give_way(_STEPS_PER_UNIT)
+
+    def _pick(self) -> None:
+        waiting = self._director.dispatch(self._exchange)
+        if waiting is None:
+            self._send_destination()
+        else:
+            self._pause()
+            waiting.add_done_callback(self._after_waiting)
+
+    def _after_waiting(self, waiting: asyncio.Task[None]) -> None:
+        error = Reject("the pick was cancelled", 500) if waiting.cancelled() else waiting.exception()
+        if error is None:
+            self._resume(self._send_destination)
+        elif self._state is not CLOSED:
+            self._stream.fail(error)
+
+    def _send_destination(self) -> None:
+        exchange, request = self._exchange, self._exchange.request
+        assert exchange.response is not None
+        result, scores = exchange.response.result, None
+        if self._processor.options.emit_scores:
+            primary = exchange.record.profiles[result.primary]
+            scores = {e.address: total for e, total in zip(primary.scored, primary.totals, strict=True)}
+        body = request.body + self._take_validated() if self._validated else request.body
+        if self._first_unit is not None and body and not self.body.upload.is_grpc:
+            request._header_changes["content-length"] = str(len(body))
+        request.headers[DESTINATION] = request._header_changes[DESTINATION] = ",".join(result.addresses)
+        self._state = FORWARDING
+        self._stream.routed()
+        self.body.send_destination(scores, body, is_changed=body is not self._first_unit)
+        request._release_body()
+        self._first_unit = None
+        self._watch_for_the_rest()
+
+    def _forward(self) -> None:
+        self.body.emit(self._take_validated())
+        self._watch_for_the_rest()
+
+    def _watch_for_the_rest(self) -> None:
+        if self.body.is_incomplete:
+            self._processor.expect_body(self._stream)
+        else:
+            self._processor.body_is_in(self._stream)
+
+    def _take_validated(self) -> bytes:
+        validated, self._validated = self._validated, []
+        return b"".join(validated)
+
+    # Pausing.
+
+    def _read(self, job: Step, then: Step) -> None:
+        if self._is_quick_to_read():
+            job()
+            then()
+        else:
+            self._reading = Pausable(job), then
+            self._read_on()
+
+    def _is_quick_to_read(self) -> bool:
+        """Whether no content could make it slow. A gRPC body may be compressed, or be thousands of tiny messages."""
+        upload, exchange = self.body.upload, self._exchange
         if upload.is_grpc or "content-encoding" in exchange.request.headers:
             return not upload.received
         return upload.received <= _QUICK_BYTES or exchange.parser is None
 
-    def check_late_units(self) -> None:
-        """Validates what has come after the unit that the pick is made on. More may come while this is paused."""
-        upload, exchange = self.upload, self._exchange
-        if self.headers_first and exchange.parser is None:
-            self._checked.append(upload.take_all())
-        self._cut_short = False
-        while not self._cut_short and (unit := upload.take_unit()) is not None:
-            mended = self._director.check_late_body(exchange, unit)
-            if self._passed and not mended.startswith(unit[: self._passed]):
-                raise Reject("this request has to be changed on its way, which needs a Content-Length header", 411)
-            self._checked.append(mended[self._passed :])
-            give_way(_STEPS_PER_UNIT)
-
-    def cut_short(self) -> None:
-        """Ends a check after its present message, so that a stream which never lets up is still forwarded."""
-        self._cut_short = self._duplex  # Other modes have only so many replies to carry the body.
-
-    @property
-    def has_backlog(self) -> bool:
-        return self._cut_short and self.upload.held > 0
-
-    def send_destination(self, addresses: list[str], scores: Mapping[str, float] | None) -> None:
-        request = self._exchange.request
-        body = request.body + self._take_checked() if self._checked else request.body
-        if self._original is not None and body and not self.upload.is_grpc:
-            request._header_changes["content-length"] = str(len(body))
-        if not self._buffered:
-            self._send(replies.encode(replies.routing("request_headers", request, addresses, scores)))
-        elif self._replies_owed:
-            reply: Message = replies.routing("request_body", request, addresses, scores)
-            if body is not self._original:
-                reply.request_body.response.body_mutation.body = body
-            self._send(replies.encode(reply))
-            self._replies_owed, body = 0, b""
+    def _read_on(self) -> None:
+        if self._reading is None:  # The turn was asked for only to replay more messages.
+            return
+        reading, then = self._reading
+        is_done = reading.take_turn()
+        if reading.inflated_bytes:  # A small compressed body is held inflated while it is read, or waits.
+            self.body.upload.claim.take(reading.inflated_bytes)
+        if is_done:
+            self._reading = None
+            then()
         else:
-            raise Reject("a request with trailers and no body cannot be routed when the gateway buffers")
-        request.body = request.prompt = b""
-        request.raw_fields = {}
-        self._original = None
-        self._hand_back(body)
+            self._wait_for_turn()
 
-    def forward(self) -> bool:
-        """Passes on what has been checked since the destination went out, and returns whether there was any."""
-        body = self._take_checked()
-        self._hand_back(body)
-        return bool(body)
+    def _wait_for_turn(self) -> None:
+        self._pause()
+        self._processor.turns.wait(self._take_turn)
 
-    def _take_checked(self) -> bytes:
-        checked, self._checked = self._checked, []
-        return b"".join(checked)
+    def _take_turn(self) -> None:
+        self._resume(self._read_on)
 
-    def _hand_back(self, body: bytes) -> None:
-        upload, more = self.upload, self.has_backlog
-        if self._duplex:
-            for reply in replies.duplex_chunks("request_body", body, self._end_owed and not more):
-                self._send(reply)
-            self._end_owed &= more
-        elif self._replies_owed and not body and self._may_end_in_trailers():
-            # Nothing can be sent once trailers are next, so these chunks pass now and are judged at the end.
-            self._passed = upload.received
-            for _ in range(self._replies_owed):
-                self._send(replies.UNCHANGED["request_body"])
-        else:
-            for owed in reversed(range(self._replies_owed)):
-                self._send(replies.replaced_body("request_body", b"" if owed else body))
-        for _ in range(self._repeats_owed):
-            self._send(replies.replaced_body("request_body", b""))
-        self._replies_owed = self._repeats_owed = 0
-        upload.settle()
-        if self._trailers_owed and not more:
-            self._trailers_owed = False
-            self._send(replies.UNCHANGED["request_trailers"])
+    def _pause(self) -> None:
+        self._state_after_pause, self._state = self._state, PAUSED
 
-    def _may_end_in_trailers(self) -> bool:
-        return not self.upload.ended and self._declared_size is None and not self.upload.is_grpc
+    def _resume(self, step: Step) -> None:
+        if self._state is CLOSED:
+            return
+        self._state = self._state_after_pause
+        try:
+            step()
+            if self._set_aside is not None:
+                self._replay(self._set_aside)
+        except FAILURES as error:
+            self._stream.fail(error)
+
+    def _replay(self, set_aside: "_SetAside") -> None:
+        allowance = _REPLAYED_BYTES_A_TURN
+        while set_aside.messages and self._state in (GATHERING, FORWARDING):
+            if allowance <= 0:
+                self._wait_for_turn()
+                return
+            chunk, end = set_aside.pop()
+            allowance -= _BYTES_PER_REPLAY + len(chunk or b"")
+            self._receive(chunk, end)
+
+
+class _SetAside:
+    """The messages that came during a pause. Each is a chunk, or None for the trailers, and whether it is the last."""
+
+    def __init__(self, claim: Claim) -> None:
+        self._claim = claim
+        self.messages: deque[tuple[bytes | None, bool]] = deque()
+
+    def push(self, chunk: bytes | None, end: bool) -> None:
+        self._claim.take(len(chunk or b""))
+        self._claim.budget.check_backlog(self._claim.size)
+        self.messages.append((chunk, end))
+
+    def pop(self) -> tuple[bytes | None, bool]:
+        chunk, end = self.messages.popleft()
+        self._claim.resize(self._claim.size - len(chunk or b""))
+        return chunk, end
+
+    def discard(self) -> None:
+        self.messages.clear()
+        self._claim.resize(0)

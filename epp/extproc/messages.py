@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
@@ -10,6 +10,8 @@ from epp.requestcontrol.headers import DESTINATION
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 LB_NAMESPACE = "envoy.lb"
+_FILTER = "envoy.filters.http.ext_proc"
+_SERVED = f"{DESTINATION}-served"
 
 Message = Any
 """The classes are made at run time, so the type checker cannot see their fields."""
@@ -21,6 +23,19 @@ class BodyMode(IntEnum):
     BUFFERED = 2
     BUFFERED_PARTIAL = 3
     FULL_DUPLEX_STREAMED = 4
+
+
+# Plain integers, since these are compared for every chunk.
+NONE, STREAMED, BUFFERED, BUFFERED_PARTIAL, DUPLEX = map(int, BodyMode)
+
+
+class Modes(NamedTuple):
+    """How the gateway sends a stream's two bodies."""
+
+    request: int
+    response: int
+    body_comes_unasked: bool
+    """A streamed body does not wait for the reply to its headers."""
 
 
 # A private pool, so that a plugin may import any other build of Envoy's protos.
@@ -38,17 +53,37 @@ def read_headers(header_map: Message) -> dict[str, str]:
     return {h.key.lower(): (h.raw_value or h.value).decode("utf-8", "replace") for h in header_map.headers[:]}
 
 
+def read_modes(first: Message) -> Modes:
+    """Gateways that do not state their modes follow the endpoint-picker protocol, which is full duplex."""
+    if not first.HasField("protocol_config"):
+        return Modes(DUPLEX, DUPLEX, False)
+    config = first.protocol_config
+    return Modes(
+        config.request_body_mode, config.response_body_mode, config.send_body_without_waiting_for_header_response
+    )
+
+
 def read_subset_hint(message: Message) -> frozenset[str] | None:
-    """Entries are `ip:port`, or a bare IP for all of a pod's ports."""
+    """A list, or one string with commas. Entries are `ip:port`, or a bare IP for all of a pod's ports."""
     hint = _metadata(message, "envoy.lb.subset_hint", f"{DESTINATION}-subset")
-    if hint is None or not hint.HasField("list_value"):
+    if hint is None or hint.WhichOneof("kind") not in ("list_value", "string_value"):
         return None
-    return frozenset(item.string_value.strip() for item in hint.list_value.values)
+    items = hint.list_value.values or [hint]
+    return frozenset(entry.strip() for item in items for entry in item.string_value.split(",")) - {""}
 
 
 def read_served_address(message: Message) -> str:
-    served = _metadata(message, LB_NAMESPACE, f"{DESTINATION}-served")
+    """The endpoint that answered, from the load balancer's metadata or else the `upstream.address` attribute."""
+    served = _metadata(message, LB_NAMESPACE, _SERVED)
+    if served is None and (attributes := message.attributes.get(_FILTER)) is not None:
+        served = attributes.fields.get("upstream.address")
     return "" if served is None else str(served.string_value)
+
+
+def names_no_upstream(message: Message) -> bool:
+    """Whether the gateway was asked to report on the upstream, and has none to report on."""
+    attributes = message.attributes.get(_FILTER)
+    return attributes is not None and not attributes.fields
 
 
 def _metadata(message: Message, namespace: str, key: str) -> Message | None:

@@ -4,10 +4,11 @@ import asyncio
 import math
 
 from epp.api.errors import Reject, busy
+from epp.extproc.budget import Budget
+from epp.extproc.diagnostics import GatewayDiagnostics
+from epp.extproc.marks import Marks
 from epp.extproc.stream import Options, Sink, Stream
 from epp.extproc.turns import Turns
-from epp.extproc.upload import Budget
-from epp.extproc.wiring import Wiring
 from epp.requestcontrol.director import Director
 
 
@@ -17,7 +18,8 @@ class Processor:
         self.options = options or Options()
         self._limits = director.context.limits
         self.budget = Budget(self._limits)
-        self.wiring = Wiring()
+        self.diagnostics = GatewayDiagnostics()
+        self.marks = Marks(self.options.replica_key)
         self.turns = Turns()
         self.streams: set[Stream] = set()
         self._body_deadlines: dict[Stream, float] = {}
@@ -30,7 +32,7 @@ class Processor:
         gauge(
             "epp_response_end_hidden",
             "1 while the gateway's wiring hides the end of responses.",
-            lambda: [((), self.wiring.hides_response_end)],
+            lambda: [((), self.diagnostics.hides_response_end)],
         )
 
     def open(self, sink: Sink) -> Stream:
@@ -46,7 +48,6 @@ class Processor:
             raise busy(f"the picker is at its limit of {self._limits.streams} concurrent requests")
         self.streams.add(stream)
         self._last_arrival = self.director.context.now()
-        self.expect_body(stream)
 
     def expect_body(self, stream: Stream) -> None:
         self._body_deadlines.setdefault(stream, self.director.context.now() + self._limits.body_seconds)
@@ -56,8 +57,8 @@ class Processor:
     def body_is_in(self, stream: Stream) -> None:
         self._body_deadlines.pop(stream, None)
 
-    def forget(self, stream: Stream) -> None:
-        self._body_deadlines.pop(stream, None)
+    def forget(self, stream: Stream, mark: str) -> None:
+        self.marks.revoke(mark)
         self.streams.discard(stream)
 
     def _refuse_slow_bodies(self) -> None:

@@ -1,21 +1,40 @@
-"""Turns a refusal into an answer in the caller's protocol."""
+"""Turns a refusal, a failure or a plugin's own answer into a response in the caller's protocol."""
 
+import asyncio
 import contextlib
 import json
+import logging
 from http import HTTPStatus
 
-from epp.api.errors import Reject
+from google.protobuf.message import DecodeError
+
+from epp.api.diagnostics import describe_error
+from epp.api.errors import Answer, Reject
 from epp.extproc import replies
 from epp.extproc.messages import ProcessingResponse
 from epp.requestcontrol.exchange import Exchange
 from epp.requestcontrol.headers import DROPPED_REASON
 
+log = logging.getLogger(__name__)
+
+FAILURES = (Exception, asyncio.CancelledError, SystemExit)
+"""What a step of one request may raise. Any of these would close the whole connection if it reached a transport."""
 MAX_MESSAGE_LENGTH = 1000
 
 _GRPC_CODES = {400: 3, 401: 16, 403: 7, 404: 5, 408: 4, 412: 9, 413: 8, 429: 8, 501: 12, 503: 14, 504: 4}
 _INVALID_ARGUMENT, _INTERNAL = 3, 13
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 _ENVOY_STATUSES = {status.value for status in HTTPStatus} - {418, 425, 451}
+
+
+def as_refusal(error: BaseException) -> Reject:
+    if isinstance(error, Reject):
+        error.__traceback__ = error.__context__ = error.__cause__ = None  # Their frames hold the body, in a cycle.
+        return error
+    if isinstance(error, DecodeError):
+        return Reject("the gateway sent a message that is not ext-proc", 500)
+    log.error("a request failed inside the picker", extra=describe_error(error))
+    return Reject("internal error in the endpoint picker", 500)
 
 
 def immediate_response(refusal: Reject, exchange: Exchange | None) -> bytes:
@@ -26,7 +45,9 @@ def immediate_response(refusal: Reject, exchange: Exchange | None) -> bytes:
     answer = reply.immediate_response
     answer.status.code = status
     headers = {DROPPED_REASON: refusal.reason, "retry-after": str(refusal.retry_after or "")}
-    if exchange is not None and exchange.request.is_grpc:
+    if isinstance(refusal, Answer):
+        headers, answer.body = refusal.headers, refusal.body
+    elif exchange is not None and exchange.request.is_grpc:
         answer.grpc_status.status = _GRPC_CODES.get(status, _INVALID_ARGUMENT if status < 500 else _INTERNAL)
         answer.body = refusal.message.encode(errors="replace")
     else:

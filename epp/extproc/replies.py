@@ -1,17 +1,19 @@
 """Builds what the picker sends to Envoy. `kind` is the field being answered, such as `request_body`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 
 from epp.api.headers import HeaderEditing
-from epp.extproc.messages import LB_NAMESPACE, BodyMode, Message, ProcessingResponse
+from epp.extproc.messages import DUPLEX, LB_NAMESPACE, Message, ProcessingResponse
 from epp.requestcontrol.headers import DESTINATION
+
+Send = Callable[[bytes], None]
 
 CHUNK_BYTES = 62_000
 """Some gateways refuse a message above 64 KiB."""
 
 _OVERWRITE = 2
-_SEND = 1
+_SEND, SKIP = 1, 2
 _END_OF_STREAM = b"\x10\x01"
 
 
@@ -33,7 +35,7 @@ UNCHANGED = {
 }
 
 
-def header_changes(kind: str, edited: HeaderEditing) -> Message:
+def _header_changes(kind: str, edited: HeaderEditing) -> Message:
     """A reply with the changes made since the last one."""
     reply = ProcessingResponse()
     common = getattr(reply, kind).response
@@ -53,11 +55,23 @@ def change_headers(mutation: Message, changes: Mapping[str, str | None]) -> None
             header.raw_value = value.encode(errors="replace")
 
 
-def routing(kind: str, request: HeaderEditing, addresses: list[str], scores: Mapping[str, float] | None) -> Message:
+def headers_reply(kind: str, edited: HeaderEditing, modes: tuple[int, int] | None = None) -> bytes:
+    """`modes` are the request and response body modes to ask for."""
+    if modes is None and not edited._header_changes:
+        return UNCHANGED[kind]
+    reply = _header_changes(kind, edited)
+    if modes is not None:
+        override_modes(reply, *modes)
+    return encode(reply)
+
+
+def routing(kind: str, request: HeaderEditing, scores: Mapping[str, float] | None) -> Message:
     """The destination goes out twice: some gateways read the header, and others the metadata."""
-    destination = request._header_changes[DESTINATION] = ",".join(addresses)
-    reply = header_changes(kind, request)
-    getattr(reply, kind).response.clear_route_cache = True
+    destination = request.headers[DESTINATION]
+    # A route may match on the destination. But a rewritten path could match another pool's route, or none.
+    match_again = ":path" not in request._header_changes
+    reply = _header_changes(kind, request)
+    getattr(reply, kind).response.clear_route_cache = match_again
     metadata = reply.dynamic_metadata.fields[LB_NAMESPACE].struct_value.fields
     metadata[DESTINATION].string_value = destination
     if scores:
@@ -67,11 +81,22 @@ def routing(kind: str, request: HeaderEditing, addresses: list[str], scores: Map
     return reply
 
 
-def override_response_mode(reply: Message, request_mode: int, response_mode: BodyMode) -> None:
+def override_modes(reply: Message, request_mode: int, response_mode: int) -> None:
     """Asking for trailers keeps the stream open until the response ends, even with bodies off."""
     reply.mode_override.request_body_mode = request_mode
     reply.mode_override.response_body_mode = response_mode
     reply.mode_override.response_trailer_mode = _SEND
+
+
+def pass_on(kind: str, mode: int, chunk: bytes, end: bool, send: Send) -> None:
+    """Answers a chunk with itself. An empty one is answered too: Envoy 1.39 holds a WebSocket until it is."""
+    if mode != DUPLEX:
+        send(UNCHANGED[kind])
+    elif len(chunk) <= CHUNK_BYTES:
+        send(duplex_chunk(kind, chunk, end))
+    else:
+        for reply in duplex_chunks(kind, chunk, end):
+            send(reply)
 
 
 def replaced_body(kind: str, body: bytes) -> bytes:

@@ -12,6 +12,11 @@ from epp.extproc.tls import Tls
 
 KEEPALIVE_SECONDS = 60
 """After this long a silence, a transport checks that the gateway is still there."""
+CONNECTION_AGE_SECONDS = 3
+"""After this long a connection takes no new streams, and keeps its open ones.
+
+A gateway that reaches the picker through a ClusterIP finds a new replica, and leaves an old one, only when it connects.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import signal
+import time
 from collections import Counter
 
 import httpx
@@ -51,6 +52,21 @@ async def test_sigterm_turns_health_off_and_lets_open_streams_finish(stack):
     await finish_streams(backend, streams)
     await eventually(lambda: picker.popen.poll() is not None)
     assert picker.popen.returncode == 0
+
+
+async def test_in_a_pod_new_requests_are_served_for_the_timeout_and_open_ones_outlast_it(stack):
+    (backend,) = await stack.backends(1)
+    picker, client = await stack.gateway([backend], "--drain-timeout=3s", env={"KUBERNETES_SERVICE_HOST": "127.0.0.1"})
+    streams = await hold_streams(client, 2)
+    signalled_at = time.monotonic()
+    picker.popen.send_signal(signal.SIGTERM)
+    await eventually(lambda: picker.health() == "NOT_SERVING")
+    assert (await client.post("/v1/completions", json=BODY)).status_code == 200
+    await eventually(lambda: not listening(picker.port))
+    assert time.monotonic() - signalled_at >= 3
+    assert picker.metric(OPEN_STREAMS) == 2
+    await finish_streams(backend, streams)
+    await eventually(lambda: picker.popen.poll() == 0)
 
 
 class EndpointDiscovery:
@@ -116,6 +132,25 @@ class ClusterIp:
 
         pod_reader, pod_writer = await asyncio.open_connection("127.0.0.1", next(self._ports))
         await asyncio.gather(pipe(reader, pod_writer), pipe(pod_reader, writer))
+
+
+async def test_a_new_replica_behind_a_cluster_ip_gets_traffic(stack):
+    (backend,) = await stack.backends(1)
+    service = ClusterIp()
+    release = render({"gateway": {"mode": service.mode}, "modelServers": {"targetPorts": [{"number": backend.port}]}})
+    client = await stack.client(await service.start(stack, release, backend))
+    old, new = (stack.picker(*service.flags, backends=[backend]) for _ in range(2))
+    await service.set_ready([old])
+    (await client.post("/v1/completions", json=BODY)).raise_for_status()
+    await service.set_ready([new, old])
+
+    async def reaches_the_new_one():
+        (await client.post("/v1/completions", json=BODY)).raise_for_status()
+        await asyncio.sleep(0.2)
+        return new.metric("llm_d_epp_request_total")
+
+    await eventually(reaches_the_new_one)
+    old.kill(), new.kill()  # A graceful stop would block this loop, which carries their connections.
 
 
 def loopback(port):

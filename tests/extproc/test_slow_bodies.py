@@ -72,7 +72,7 @@ async def test_pausing_changes_no_answer(headers, body, monkeypatch):
 async def test_a_client_that_leaves_ends_the_reading_and_frees_its_bytes():
     picker = processor()
     call = Call(picker).request(gzip.compress(b" " * 20_000_000), {"content-encoding": "gzip"})
-    reading = call.stream._paused[0]
+    reading = call.stream._inbound._reading[0]
     await eventually(lambda: picker.budget.used > 100_000)
     call.stream.closed()
     await asyncio.sleep(0)

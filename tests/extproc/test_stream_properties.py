@@ -95,8 +95,8 @@ class Streams(RuleBasedStateMachine):
     def accounts_are_right(self):
         assert not self.errors
         routed = [call for call in self.opened if call.destination and not call.finished]
-        paused = [call for call in self.opened if call.stream._paused and not call.destination]
-        assert 0 <= sum(endpoint.in_flight for endpoint in self.endpoints) - len(routed) <= len(paused)
+        picked = [call for call in self.opened if call.stream in self.picker.streams and call.stream._exchange.response]
+        assert len(routed) <= len(picked) == sum(endpoint.in_flight for endpoint in self.endpoints)
         assert all(endpoint.in_flight >= 0 for endpoint in self.endpoints)
         assert 0 <= self.picker.budget.used <= 700
         for call in self.opened:

@@ -162,8 +162,7 @@ async def test_stopping_lets_open_streams_finish(served):
     await asyncio.wait_for(stopping, 100)
 
 
-@pytest.mark.parametrize("serve", [grpcio_transport.serve])
-async def test_grpcio_retires_a_connection_and_keeps_its_streams(served):
+async def test_a_connection_is_retired_and_keeps_its_streams(served):
     call, _ = await served.held_call()
     await eventually(lambda: served.channel.get_state() != grpc.ChannelConnectivity.READY, "the GOAWAY")
     await call.write(b"last")

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from google.protobuf.message import DecodeError
 
+from epp.api.grpc_framing import GRPC_PREFIX
 from epp.extproc.direct import frames, headers
 from epp.extproc.direct.frames import DATA, END_HEADERS, END_STREAM, FRAME_BYTES, HEADERS, Error
 from epp.extproc.direct.headers import Status
@@ -19,10 +20,8 @@ from epp.extproc.direct.headers import Status
 if TYPE_CHECKING:
     from epp.extproc.direct.connection import Connection
 
-_PREFIX = Struct(">BI")
-"""Before each gRPC message: whether it is compressed, and its length."""
-_PREFIX_BYTES = _PREFIX.size
-_HEAD_AND_PREFIX = Struct(">IBIBI")
+_PREFIX_BYTES = GRPC_PREFIX.size
+_HEAD_AND_PREFIX = Struct(frames.HEAD.format + GRPC_PREFIX.format.removeprefix(">"))
 
 
 class Handler(Protocol):
@@ -60,10 +59,9 @@ class Call:
         size, window = _PREFIX_BYTES + length, connection.initial_window + self._credit
         if size <= window and size <= connection.send_window and size <= FRAME_BYTES and not self._backlog:
             self._credit -= size
-            connection.send_window -= size
-            connection.write(_HEAD_AND_PREFIX.pack(size << 8 | DATA, 0, self.id, 0, length) + reply)
+            connection.write_data(_HEAD_AND_PREFIX.pack(size << 8 | DATA, 0, self.id, 0, length) + reply, size)
         elif connection.hold(size):
-            self._backlog += _PREFIX.pack(0, length)
+            self._backlog += GRPC_PREFIX.pack(0, length)
             self._backlog += reply
             connection.wait_for_turn(self)
         else:
@@ -82,7 +80,7 @@ class Call:
     def cancel(self) -> None:
         """Ends the call with nothing more sent."""
         handler, self.handler = self.handler, None
-        self._connection.held -= len(self._partial) + len(self._backlog)
+        self._connection.release(len(self._partial) + len(self._backlog))
         self._partial.clear()
         self._backlog.clear()
         self._connection.forget(self)
@@ -125,11 +123,10 @@ class Call:
         size = min(len(self._backlog), connection.initial_window + self._credit, connection.send_window, FRAME_BYTES)
         if size <= 0:
             return
-        connection.write(frames.frame(DATA, 0, self.id, self._backlog[:size]))
+        connection.write_data(frames.frame(DATA, 0, self.id, self._backlog[:size]), size)
+        connection.release(size)
         del self._backlog[:size]
         self._credit -= size
-        connection.send_window -= size
-        connection.held -= size
         if self._backlog:
             connection.wait_for_turn(self)
         elif self._status is not None:
@@ -143,7 +140,7 @@ class Call:
         while position < end and self.handler is not None:
             start = stop = position + _PREFIX_BYTES
             if start <= end:
-                compressed, length = _PREFIX.unpack_from(data, position)
+                compressed, length = GRPC_PREFIX.unpack_from(data, position)
                 if compressed or length > self._connection.max_receive_bytes:
                     self.fail(Status.COMPRESSED if compressed else Status.REQUEST_TOO_LARGE)
                     return
@@ -162,7 +159,7 @@ class Call:
         self._partial += data
         if len(self._partial) >= self._awaited:
             gathered, self._partial = self._partial, bytearray()
-            self._connection.held -= len(gathered)
+            self._connection.release(len(gathered))
             self._deliver(memoryview(gathered))
 
     def _grant_window(self) -> None:
@@ -179,7 +176,7 @@ class Call:
 
     def _end(self, status: Status) -> None:
         self.handler, self._status = None, status
-        self._connection.held -= len(self._partial)
+        self._connection.release(len(self._partial))
         self._partial.clear()
         if not self._backlog:
             self._send_trailers(status)

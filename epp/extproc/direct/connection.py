@@ -19,7 +19,7 @@ from epp.extproc.direct.frames import ACK, DATA, END_STREAM, MAX_31_BITS, PADDED
 from epp.extproc.direct.headers import Request, RequestDecoder, Status
 from epp.extproc.direct.reader import Reader
 from epp.extproc.messages import SERVICE
-from epp.extproc.transport import Listener
+from epp.extproc.transport import CONNECTION_AGE_SECONDS, Listener
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,7 @@ class Bounds:
     reset_burst: int = 10_000
     resets_per_second: float = 1000
     """Cancelling a stream that has had a reply is how Envoy ends it, and does not count."""
+    age_seconds: float = CONNECTION_AGE_SECONDS
     greeting_seconds: float = 30
     farewell_seconds: float = 1
 
@@ -70,7 +71,7 @@ class Connection(asyncio.Protocol):
         self._timer: asyncio.TimerHandle | None = None
         self._farewell: Error | None = None
         self._last_accepted = MAX_31_BITS
-        self._closing = False
+        self._is_greeted = self._closing = False
 
     # What the event loop calls.
 
@@ -123,9 +124,8 @@ class Connection(asyncio.Protocol):
 
     def go_away(self, code: Error = Error.NONE) -> None:
         """Open calls run to their end. So do those already on the wire, which arrive before the PING's answer."""
-        if self._farewell is None and not self._closing:
-            self._farewell = code
-            self.write(frames.go_away(MAX_31_BITS, code) + frames.frame(frames.PING, 0, 0, _FAREWELL_PING))
+        self._say_farewell(code)
+        if not self._closing:
             self._set_timer(self.bounds.farewell_seconds, self._stop_accepting)
 
     def abort(self) -> None:
@@ -140,6 +140,13 @@ class Connection(asyncio.Protocol):
         if not self._flush_is_due:
             self._flush_soon()
 
+    def write_data(self, frame: bytes, size: int) -> None:
+        """Writes a DATA frame, whose `size` bytes of payload the send window must have room for."""
+        self.send_window -= size
+        self._output.append(frame)
+        if not self._flush_is_due:
+            self._flush_soon()
+
     def wait_for_turn(self, call: Call) -> None:
         self._turns[call] = None
         if not self._flush_is_due:
@@ -150,6 +157,9 @@ class Connection(asyncio.Protocol):
         if fits:
             self.held += size
         return fits
+
+    def release(self, size: int) -> None:
+        self.held -= size
 
     def reset(self, call: Call, code: Error) -> None:
         self.write(frames.reset(call.id, code))
@@ -177,6 +187,16 @@ class Connection(asyncio.Protocol):
             self._output.clear()
             if not self._transport.is_closing():
                 self._transport.write(data)
+
+    def _retire(self) -> None:
+        """Goes away in no hurry: a stream that crossed the last GOAWAY would fail its request."""
+        self._say_farewell(Error.NONE)
+        self._set_timer(self.bounds.greeting_seconds, self._stop_accepting)
+
+    def _say_farewell(self, code: Error) -> None:
+        if self._farewell is None and not self._closing:
+            self._farewell = code
+            self.write(frames.go_away(MAX_31_BITS, code) + frames.frame(frames.PING, 0, 0, _FAREWELL_PING))
 
     def _stop_accepting(self) -> None:
         if self._farewell is not None and self._last_accepted == MAX_31_BITS:
@@ -241,8 +261,9 @@ class Connection(asyncio.Protocol):
         elif kind == frames.SETTINGS and not flags & ACK:
             self.initial_window = frames.read_initial_window(payload, self.initial_window)
             self.write(frames.frame(frames.SETTINGS, ACK, 0))
-            if self._farewell is None:
-                self._clear_timer()  # The peer has greeted us.
+            if not self._is_greeted and self._farewell is None:
+                self._is_greeted = True
+                self._set_timer(self.bounds.age_seconds, self._retire)
         elif kind == frames.PING and not flags & ACK:
             self.write(frames.frame(frames.PING, ACK, 0, payload))
         elif kind == frames.PING and payload == _FAREWELL_PING:

@@ -3,17 +3,19 @@
 import logging
 from collections import deque
 
+from epp.api.diagnostics import SparseLog
+
 log = logging.getLogger(__name__)
 
 _SAMPLE = 20
 _AT_ONCE_SECONDS = 0.01
 
 
-class Wiring:
+class GatewayDiagnostics:
     def __init__(self) -> None:
         self.override_is_ignored = False
         self.hides_response_end = False
-        self._warned: set[str] = set()
+        self._warn = SparseLog(log).warn_once
         self._ended_at_once: deque[bool] = deque(maxlen=_SAMPLE)
 
     def saw_headers_only(self) -> None:
@@ -26,6 +28,18 @@ class Wiring:
         self.override_is_ignored = True
         self._warn("the gateway sends response bodies though we asked it not to; allow mode override to save CPU")
 
+    def saw_second_pass(self) -> None:
+        self._warn(
+            "requests pass through the picker's filter more than once, and are routed only the first time; give "
+            "all replicas the same EPP_REPLICA_KEY, and in full duplex remove the extra filter"
+        )
+
+    def saw_earlier_filter_in_full_duplex(self) -> None:
+        self._warn(
+            "an earlier filter sets the subset hint; if it is an ext-proc filter that takes response headers and no "
+            "response body, Envoy can cut full-duplex responses short, so set its response_header_mode to SKIP"
+        )
+
     def saw_event_stream_end(self, seconds_after_headers: float) -> None:
         """With bodies off. Real event streams do not nearly all end with their headers."""
         self._ended_at_once.append(seconds_after_headers < _AT_ONCE_SECONDS)
@@ -35,8 +49,3 @@ class Wiring:
                 "the gateway hides the end of responses, so in-flight counts read low and scraped metrics make up for "
                 "them; set response_trailer_mode to SEND, or allow mode override"
             )
-
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            log.warning(message)

@@ -1,0 +1,47 @@
+"""The memory that requests may take in the picker, all together."""
+
+from epp.api.errors import Reject, busy
+from epp.api.limits import Limits
+
+SMALL_BODY_BYTES = 64 * 1024
+
+
+class Budget:
+    """The bytes that all streams hold. The last eighth is kept for small requests."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.body_limit = limits.body_bytes
+        self.total_limit = limits.buffered_bytes
+        self.used = 0
+
+    def check_size(self, size: int) -> None:
+        if size > self.body_limit:
+            raise Reject(f"the request body is larger than the limit of {self.body_limit} bytes", 413)
+
+    def check_backlog(self, size: int) -> None:
+        """Bounds the messages that gather behind a request while it is queued, or an earlier message is being read."""
+        if size > self.body_limit + self.total_limit // 16:
+            raise busy("this stream's messages come faster than the picker can check them")
+
+
+class Claim:
+    """One holder's share of the budget."""
+
+    __slots__ = ("budget", "size")
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.size = 0
+
+    def take(self, amount: int) -> None:
+        """Adds bytes if there is room for them, and otherwise refuses the request."""
+        budget, size = self.budget, self.size + amount
+        if budget.used + amount > (budget.total_limit if size <= SMALL_BODY_BYTES else budget.total_limit * 7 // 8):
+            raise busy("too many request bytes are waiting in the picker")
+        budget.used += amount
+        self.size = size
+
+    def resize(self, size: int) -> None:
+        """Records what is held now, whether or not there is room for it."""
+        self.budget.used += size - self.size
+        self.size = size
