@@ -54,6 +54,12 @@ class ServerMetrics:
     """Further series, by the key that the engine mapping gives them."""
     counters: Counters = _NO_COUNTERS
     """Experimental. If they are not given, they are taken from `extra`."""
+    base_model: str = ""
+    """Experimental: the model that the page says it serves, as opposed to the adapters."""
+    started_at: float | None = None
+    """Experimental: when the server's process started, in seconds since 1970."""
+    asleep: bool = False
+    """Experimental: the server is in sleep mode, and holds any request until it is woken."""
 
     def __post_init__(self) -> None:
         if self.counters is _NO_COUNTERS and self.extra:

@@ -1,5 +1,6 @@
 """Picks a few series out of a Prometheus text page. Parsing all of a vLLM page would cost far more."""
 
+import heapq
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,9 @@ from typing import Literal, NamedTuple, Self
 from epp.datalayer.scraping.errors import Unreadable
 
 MAX_SAMPLES = 10_000
+MAX_HISTORY = 100_000
+"""The samples of a history that are looked at. A page of the default size limit holds about 70,000."""
+NEWEST_KEPT = 8
 MAX_LINE_BYTES = 16_384
 MAX_VALUE = 1e18
 
@@ -36,6 +40,11 @@ def _decoded(labels: bytes) -> Mapping[str, str]:
     return {name.decode(): _unescaped(value) for name, value in _LABEL.findall(labels)}
 
 
+@lru_cache(maxsize=128)
+def _data_parallel_rank(labels: bytes) -> tuple[str, ...]:
+    return tuple(value for name, value in _decoded(labels).items() if name == "rank" or name.endswith("dp_rank"))
+
+
 def _unescaped(text: bytes) -> str:
     return _ESCAPE.sub(lambda escape: b"\n" if escape[1] == b"n" else escape[1], text).decode(errors="replace")
 
@@ -51,15 +60,20 @@ class Series:
     """What to do when several samples match. Without timestamps, the first is the newest."""
     older_name: bytes = b""
     """Read if the page lacks `name`."""
+    by_rank: bool = False
+    """Whether each data-parallel rank counts once, with its largest sample.
+
+    A rank's other samples are copies from its tensor-parallel ranks, or the parts of its total by priority.
+    """
 
     @classmethod
-    def parse(cls, spec: str, combine: Literal["newest", "sum", "mean"] = "newest") -> Self:
+    def parse(cls, spec: str, combine: Literal["newest", "sum", "mean"] = "newest", *, by_rank: bool = False) -> Self:
         """`name` or `name{label=value,...}`, with or without quotes."""
         match = _SPEC.fullmatch(spec)
         if not match or _SPEC_LABEL.sub("", match[2] or "").strip():
             raise ValueError(f"{spec!r} is not a metric such as name or name{{label=value}}")
         labels = tuple((name, quoted or bare) for name, quoted, bare in _SPEC_LABEL.findall(match[2] or ""))
-        return cls(match[1].encode(), labels, combine)
+        return cls(match[1].encode(), labels, combine, by_rank=by_rank)
 
     def matching(self, samples: Samples) -> Sequence[Sample]:
         found = samples.get(self.name) or samples.get(self.older_name) or ()
@@ -73,27 +87,50 @@ class Series:
             return found[0].value if found else None
         if self.combine == "newest":
             return max(found, key=lambda sample: sample.timestamp).value
+        if self.by_rank:
+            by_value = sorted(found, key=lambda sample: sample.value)
+            found = list({_data_parallel_rank(sample.labels): sample for sample in by_value}.values())
         total = sum(sample.value for sample in found)
         return total if self.combine == "sum" else total / len(found)
 
 
 class Finder:
-    """Finds every sample of some series, in one pass over the page."""
+    """Finds every sample of some series, in one pass over the page, and the newest few of a `history`.
 
-    def __init__(self, wanted: Iterable[Series]) -> None:
+    A history is a series whose value is a timestamp, and whose old samples the server never removes.
+    """
+
+    def __init__(self, wanted: Iterable[Series], history: Series | None = None) -> None:
         names = sorted({name for series in wanted for name in (series.name, series.older_name) if name})
-        any_name = _any_of(names) if names else b"(?!)"
-        self._lines = re.compile(rb"\n(%b)([{ \t][^\n]{0,%d}+)(?=\n)" % (any_name, MAX_LINE_BYTES))
+        self._lines = _lines_of(_any_of(names) if names else b"(?!)")
+        self._history = history and (b"\n" + history.name, _lines_of(re.escape(history.name)))
 
     def find(self, page: bytes) -> Samples:
-        lines = list(islice(self._lines.finditer(b"\n%b\n" % page), MAX_SAMPLES + 1))
+        page = b"\n%b\n" % page
+        lines = list(islice(self._lines.finditer(page), MAX_SAMPLES + 1))
         if len(lines) > MAX_SAMPLES:
             raise Unreadable(f"the page has more than {MAX_SAMPLES} samples of the wanted series")
+        if self._history and (start := page.find(self._history[0])) >= 0:
+            history = self._history[1].finditer(page, start)
+            lines += heapq.nlargest(NEWEST_KEPT, islice(history, MAX_HISTORY), key=_rough_value)
         samples: Samples = {}
         for line in lines:
             if sample := _sample(line[2]):
                 samples.setdefault(line[1], []).append(sample)
         return samples
+
+
+def _lines_of(names: bytes) -> re.Pattern[bytes]:
+    return re.compile(rb"\n(%b)([{ \t][^\n]{0,%d}+)(?=\n)" % (names, MAX_LINE_BYTES))
+
+
+def _rough_value(line: re.Match[bytes]) -> float:
+    """A sample's value, without the cost of reading its labels."""
+    try:
+        value = float(line[2].rpartition(b"}")[2].split()[0])
+    except (ValueError, IndexError):
+        return -MAX_VALUE
+    return value if value < MAX_VALUE else -MAX_VALUE
 
 
 def _any_of(names: Sequence[bytes]) -> bytes:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from epp.api.context import Context
 from epp.api.metrics import LabelValues
@@ -10,6 +11,7 @@ from epp.api.sources import DataSource
 from epp.datalayer.scraping import model_lists
 from epp.datalayer.scraping.client import Proxy, open_session
 from epp.datalayer.scraping.polling import Poller, Settings
+from epp.datalayer.scraping.restarts import notice_restart_or_sleep
 from epp.datalayer.sources.http import HttpSource
 from epp.datalayer.watching import watch_pool
 from epp.state.pool import Pool
@@ -37,12 +39,15 @@ class Scraper:
         """Runs until it is cancelled, and then leaves no task, connection or listener behind."""
         pool, poller = self.pool, self.poller
         model_lists.withdraw_all_but(pool, {source.type_name for source in self._sources})
+        on_scraped = partial(notice_restart_or_sleep, pool)
+        pool.on_scraped.insert(0, on_scraped)  # Plugins hear of a restart before they see its first page.
         pool.on_pressure.append(poller.idle.note_pressure)
         try:
             async with open_session() as poller.session, asyncio.TaskGroup() as group:
                 group.create_task(self._expire_stale_metrics())
                 await watch_pool(pool, self._sources)
         finally:
+            pool.on_scraped.remove(on_scraped)
             pool.on_pressure.remove(poller.idle.note_pressure)
 
     async def _expire_stale_metrics(self) -> None:

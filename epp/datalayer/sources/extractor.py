@@ -32,7 +32,7 @@ class CustomMetric(plugin.Params):
 
 
 class EngineConfig(plugin.Params):
-    """Each spec is `name` or `name{label=value,...}`. An empty one is not read."""
+    """Each spec is `name` or `name{label=value,...}`. An empty one is not read, unless only `customMetrics` is set."""
 
     name: str = Field(min_length=1)
     queued_requests_spec: Spec = ""
@@ -47,8 +47,10 @@ class EngineConfig(plugin.Params):
     custom_metrics: list[CustomMetric] = Field(default_factory=list)
 
     def applied_to(self, base: Engine) -> Engine:
-        """Replaces all of the mapping. Ports, the model list and the counters, which no spec names, stay."""
+        """Any spec replaces all of the mapping. What no spec can name, such as ports and counters, stays."""
         custom = {each.attribute_key: series for each in self.custom_metrics if (series := _series(each.metric_spec))}
+        if base.marks and custom and self.model_fields_set <= {"name", "custom_metrics"}:
+            return replace(base, extra={**base.extra, **custom})
         engine = replace(
             base,
             waiting=_series(self.queued_requests_spec),
@@ -62,7 +64,8 @@ class EngineConfig(plugin.Params):
             block_count=_series(self.cache_num_blocks_spec),
             extra={**base.extra, **custom},
         )
-        return replace(engine, marks=(*base.marks, *(series.name for series in engine.series)))
+        named = (series.name for series in engine.series if series not in base.series)
+        return replace(engine, marks=(*base.marks, *named))
 
 
 class MetricsExtractor(plugin.Plugin):
@@ -76,7 +79,7 @@ class MetricsExtractor(plugin.Plugin):
         default_engine: str = "vllm"
         """Tried first for a pod with no label. If the page is another engine's, that one is used."""
         engine_configs: list[EngineConfig] = Field(default_factory=list)
-        """Further engines, or replacements for built-in ones."""
+        """Further engines, or replacements for built-in ones. One with only `customMetrics` adds to a built-in one."""
 
     params: Params
 

@@ -12,6 +12,7 @@ from epp.datalayer.scraping.engines import BUILT_IN
 from epp.datalayer.scraping.errors import Unreadable
 from epp.datalayer.scraping.page import MAX_SAMPLES, Finder, Series
 from epp.datalayer.sources.extractor import MetricsExtractor
+from epp.experimental import Counters
 from epp.testing import make_endpoint, make_plugin
 from tests.harness.data import reference
 
@@ -122,6 +123,7 @@ def test_real_pages_read_as_prometheus_reads_them(capture, name, waiting, runnin
     assert metrics.extra == {
         key: sum(sample.value for sample in samples if sample.name == series.name.decode())
         for key, series in engine.extra.items()
+        if series.name in page
     }
 
 
@@ -172,6 +174,101 @@ def test_a_damaged_page_gives_sane_figures_or_none(start, length, rubbish):
 def test_a_flood_of_samples_is_refused():
     with pytest.raises(Unreadable):
         value("m", b"m 1\n" * (MAX_SAMPLES + 1))
+
+
+def read(page):
+    return engine_of(page.encode()).read(page.encode())
+
+
+@pytest.mark.parametrize(
+    ("ranks", "waiting", "usage", "blocks"),
+    [
+        ([(f'tp_rank="{n}",moe_ep_rank="{n}"', 6, 0.5) for n in range(4)], 6, 0.5, 100),
+        ([(f'dp_rank="{n}",tp_rank="{n}"', queue, n / 4) for n, queue in enumerate((0, 20, 7, 13))], 40, 0.375, 400),
+        ([(f'dp_rank="{n // 2}",tp_rank="{n}"', (2, 9)[n // 2], 0.5) for n in range(4)], 11, 0.5, 200),
+        (
+            [(f'dp_rank="0",priority="{name}"', queue, 0.5) for name, queue in (("1", 2), ("", 5), ("2", 3))],
+            5,
+            0.5,
+            100,
+        ),
+    ],
+    ids=["tensor-parallel", "data-parallel", "both", "by priority"],
+)
+@pytest.mark.parametrize(
+    "names",
+    [
+        "sglang:num_queue_reqs sglang:token_usage sglang:page_size sglang:num_pages",
+        "trtllm_num_requests_waiting trtllm_kv_cache_utilization trtllm_kv_cache_tokens_per_block "
+        "trtllm_kv_cache_max_blocks",
+    ],
+    ids=["sglang", "trtllm"],
+)
+def test_each_data_parallel_rank_counts_once(names, ranks, waiting, usage, blocks):
+    lines = [
+        f"{name}{{{labels}}} {figure}\n"
+        for labels, queue, used in ranks
+        for name, figure in zip(names.split(), (queue, used, 16, 100), strict=True)
+    ]
+    metrics = read("".join(lines))
+    assert (metrics.waiting, metrics.kv_cache_usage, metrics.block_size, metrics.block_count) == (
+        *(waiting, usage, 16, blocks),
+    )
+
+
+def test_the_newest_adapters_are_found_among_any_number_of_old_ones():
+    line = 'vllm:lora_requests_info{{max_lora="4",running_lora_adapters="{}",waiting_lora_adapters=""}} {}\n'.format
+    old = "".join(line(f"old-{n}", 1.6e9 + n) for n in range(MAX_SAMPLES))
+    metrics = read(old + line("broken", "NaN") * 20 + VLLM + old)
+    assert (metrics.waiting, metrics.running_adapters) == (7, {"a", "b"})
+
+
+@pytest.mark.parametrize(("tokens", "blocks"), [("None", 900), ("1600", 200)])
+def test_a_hybrid_models_cache_holds_what_vllm_says_and_not_blocks_times_size(tokens, blocks):
+    labels = f'block_size="16",kv_cache_size_tokens="{tokens}",num_gpu_blocks="900"'
+    assert read("".join(f'vllm:cache_config_info{{engine="{n}",{labels}}} 1\n' for n in range(2))).block_count == blocks
+
+
+def test_tritons_vllm_backend_is_triton():
+    page = (
+        '# TYPE vllm:prompt_tokens_total counter\nvllm:prompt_tokens_total{model="m",version="1"} 10\n'
+        'nv_inference_pending_request_count{model="m",version="1"} 3\n'
+    )
+    assert (engine_of(page.encode()).name, read(page).waiting, read(page).counters.prompt_tokens) == ("triton", 3, 10)
+
+
+@pytest.mark.parametrize(
+    ("page", "prompt", "computed", "cached"),
+    [
+        ("vllm:prompt_tokens_total 100\nvllm:prompt_tokens_cached_total 60\n", 100, 40, 60),
+        ("sglang:prompt_tokens_total 100\nsglang:cached_tokens_total 60\n", 100, 40, 60),
+        ("llamacpp:prompt_tokens_total 40\nllamacpp:prompt_tokens_cached_total 60\n", 100, 40, 60),
+        ("llamacpp:prompt_tokens_total 40\n", None, 40, None),
+    ],
+)
+def test_counters_have_one_meaning_on_every_engine(page, prompt, computed, cached):
+    metrics = read(page)
+    assert metrics.counters == Counters(prompt_tokens=prompt, computed_tokens=computed, cached_tokens=cached)
+    assert metrics.extra["prompt_tokens_total"] == float(page.split()[1])
+
+
+def test_a_real_page_gives_its_model_start_time_and_cache():
+    metrics = read(reference("captures/vllm-0.35-metrics.prom").read_text())
+    assert (metrics.base_model, metrics.started_at, metrics.asleep) == ("smol", 1.79821317392e09, False)
+    assert (metrics.block_size * metrics.block_count, metrics.counters.computed_tokens) == (2080, 1370)
+
+
+def test_a_page_with_only_a_start_time_is_unreadable():
+    with pytest.raises(Unreadable):
+        BUILT_IN[0].read(b"process_start_time_seconds 1\n")
+
+
+def test_a_custom_metric_alone_adds_to_the_mapping():
+    mine = {"name": "vllm", "customMetrics": [{"attributeKey": "memory", "metricSpec": "process_memory"}]}
+    engine = make_plugin(MetricsExtractor, {"engineConfigs": [mine]}).engines["vllm"]
+    metrics = engine.read(f"{VLLM}process_memory 5\n".encode())
+    assert (metrics.waiting, metrics.max_adapters, metrics.block_count, metrics.extra["memory"]) == (7, 4, 900, 5)
+    assert not engine.wrote(b"sglang:num_queue_reqs 1\nprocess_memory 5\n")
 
 
 def test_a_configured_engine_replaces_the_whole_mapping():

@@ -361,6 +361,18 @@ async def test_torchserves_queue_and_workers_come_from_every_page_of_its_managem
     assert endpoint.loading_models == {"m0", "m101"}
 
 
+async def test_a_custom_metric_does_not_cost_torchserve_its_queue(site):
+    version = {"workers": [{"status": "READY"}], "jobQueueStatus": {"pendingRequests": 3}}
+    management = await site({"/models": {"models": [{"modelName": "m"}]}, "/models/m/all": [version]})
+    server = await site({"/metrics": 'CPUUtilization{Level="Host"} 40\n'})
+    endpoint = server.endpoint(**{MANAGEMENT_PORT_LABEL: str(management.port)})
+    configs = "[{name: torchserve, customMetrics: [{attributeKey: cpu, metricSpec: CPUUtilization}]}]"
+    async with scraping([endpoint], f"{{type: core-metrics-extractor, parameters: {{engineConfigs: {configs}}}}}"):
+        await waiting_is(endpoint, 3)
+        await server.is_read("/metrics", 1)
+        assert (endpoint.metrics.waiting, endpoint.metrics.extra) == (3, {"cpu": 40})
+
+
 async def test_openai_lists_are_read_only_when_the_config_asks(site):
     server = await site(
         {"/metrics": vllm(1), "/v1/models": {"data": [{"id": "base"}, {"id": "lora", "parent": "base"}]}}
