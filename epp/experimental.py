@@ -1,5 +1,6 @@
 """Plugin API that may still change between releases. The stable part is `epp` itself."""
 
+from epp.api.attributes import get_attribute, set_attribute
 from epp.api.diagnostics import SparseLog
 from epp.api.endpoint import Counters, Health, ModelInfo, TensorSpec
 from epp.api.engines import EngineTraits
@@ -84,5 +85,7 @@ __all__ = [
     "TensorSpec",
     "UsageLimitPolicy",
     "client_tls",
+    "get_attribute",
     "give_way",
+    "set_attribute",
 ]

@@ -124,6 +124,8 @@ class Endpoint:
     port: int
     namespace: str = "default"
     pod: str = ""
+    node_host: str = ""
+    """Experimental: the IP address of the pod's node, where Kubernetes gives it."""
     labels: Mapping[str, str] = field(default_factory=dict)
     address: str = field(init=False)
 

@@ -19,6 +19,9 @@ _V1 = "llm-d.ai/v1"
 TYPE_ALIASES = {
     "by-label-selector": "label-selector-filter",
     "model-server-protocol-metrics": "core-metrics-extractor",
+    "multicluster-approx-prefix-cache-producer": "approx-prefix-cache-producer",
+    "multicluster-prefix-cache-scorer": "prefix-cache-scorer",
+    "multicluster-session-affinity-filter": "session-affinity-filter",
     "prefill-header-handler": "disagg-headers-handler",
     "tokenizer": "token-producer",
 }
@@ -129,8 +132,15 @@ class Upgrade:
             plugin.entries["type"] = Node.of(TYPE_ALIASES[old.text], old.line, old.path)
 
     def notification_sources(self) -> None:
-        """Every plugin that follows the pool is told of its changes, so this source needs no wiring."""
-        sources = list(self._plugins("endpoint-notification-source"))
+        """Every plugin that follows the pool is told of its changes, so these sources need no wiring."""
+        watches = list(self._plugins("k8s-notification-source"))
+        for watch in watches:
+            kind, version = (watch.at("parameters", name).text for name in ("kind", "version"))
+            if not (kind and version):
+                self.faults.append(Invalid(watch, "k8s-notification-source needs the parameters `version` and `kind`"))
+            elif kind != "Pod":
+                self.notices.append((watch, f"no plugin reads {kind} objects, so they are not watched"))
+        sources = [*self._plugins("endpoint-notification-source"), *watches]
         names = {_name_of(source) for source in sources}
         plugins = self.root.at("plugins").items
         plugins[:] = [plugin for plugin in plugins if plugin not in sources]

@@ -83,7 +83,7 @@ async def start(
     settings: Settings, pool: Pool, into: Objectives, limits: Limits, plugins: Sequence[Plugin] = ()
 ) -> AsyncIterator[Discovery]:
     """Listed endpoints are in the pool on entry. Those from Kubernetes come once the jobs run."""
-    plugin = next((plugin.params for plugin in plugins if isinstance(plugin, FileDiscovery)), None)
+    plugin = next((plugin for plugin in plugins if isinstance(plugin, FileDiscovery)), None)
     _check(settings, plugin is not None)
     discovery = Discovery()
     namespace = settings.namespace or os.environ.get("NAMESPACE")
@@ -93,12 +93,12 @@ async def start(
 
     if plugin or settings.endpoints or settings.endpoints_file:
         pool.namespace = namespace or "default"
-        members = listed.Listed(pool)
+        members = listed.Listed(pool, resolves_names=plugin is None or plugin.resolves_names)
         discovery.jobs["host-names"] = members.keep_resolving
-        if path := Path(plugin.path) if plugin else settings.endpoints_file:
+        if path := Path(plugin.params.path) if plugin else settings.endpoints_file:
             file = FollowedFile(path, limits, lambda documents: members.replace(listed.read_file(documents, str(path))))
             await file.load()
-            if plugin is None or plugin.watch_file:
+            if plugin is None or plugin.params.watch_file:
                 discovery.jobs["endpoints-file"] = file.follow
         else:
             await members.replace(listed.read_flag(settings.endpoints))

@@ -86,15 +86,16 @@ def read_file(documents: Sequence[Document], source: str) -> list[Entry]:
 class Listed:
     """Envoy takes only IP addresses, so host names are resolved here, and again from time to time."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, *, resolves_names: bool = True) -> None:
         self._pool = pool
+        self._resolve = _resolve if resolves_names else _as_it_is
         self._entries: Sequence[Entry] = ()
         self._ips: dict[str, list[str]] = {}
 
     async def replace(self, entries: Sequence[Entry]) -> None:
         """A name that does not resolve is a SetupError at first. Later, its entry waits until it does."""
         hosts = dict.fromkeys(entry.address for entry in entries)
-        ips = dict(zip(hosts, await asyncio.gather(*map(_resolve, hosts)), strict=True))
+        ips = dict(zip(hosts, await asyncio.gather(*map(self._resolve, hosts)), strict=True))
         for host in (host for host in hosts if not ips[host]):
             if not self._pool.ready:
                 raise SetupError(f"cannot resolve the host name {host!r}; correct it, or give an IP address")
@@ -106,7 +107,7 @@ class Listed:
         while True:
             await asyncio.sleep(RESOLVE_SECONDS)
             for host in list(self._ips):
-                ips = await _resolve(host)
+                ips = await self._resolve(host)
                 if ips and self._ips.get(host, ips) != ips:  # The host may have left the list meanwhile.
                     self._ips[host] = ips
                     self._publish()
@@ -132,6 +133,10 @@ def _as_ip(host: str) -> str:
         return str(ipaddress.ip_address(host))
     except ValueError:
         return ""
+
+
+async def _as_it_is(host: str) -> list[str]:
+    return [host]
 
 
 async def _resolve(host: str) -> list[str]:

@@ -27,6 +27,7 @@ class Pod:
     labels: Mapping[str, str]
     active_ports: frozenset[int] | None
     """None means all."""
+    node_ip: str = ""
 
 
 def read_pod(pod: Object) -> Pod | None:
@@ -38,7 +39,7 @@ def read_pod(pod: Object) -> Pod | None:
     listed = next((annotations[key] for key in ACTIVE_PORTS if key in annotations), None)
     words = [word.strip() for word in (listed or "").split(",")]
     active = None if listed is None else frozenset(int(word) for word in words if word.isdecimal() and len(word) <= 5)
-    return Pod(metadata["uid"], status["podIP"], metadata.get("labels") or {}, active)
+    return Pod(metadata["uid"], status["podIP"], metadata.get("labels") or {}, active, status.get("hostIP", ""))
 
 
 class Pods:
@@ -85,7 +86,13 @@ class Pods:
         self._uids = {name: pod.uid for name, pod in pods.items()}
         self._pool.replace(
             Endpoint(
-                name=f"{name}-rank-{rank}", host=pod.ip, port=port, namespace=namespace, pod=name, labels=pod.labels
+                name=f"{name}-rank-{rank}",
+                host=pod.ip,
+                port=port,
+                namespace=namespace,
+                pod=name,
+                labels=pod.labels,
+                node_host=pod.node_ip,
             )
             for name, pod in pods.items()
             for rank, port in enumerate(self._target.ports)

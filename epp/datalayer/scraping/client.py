@@ -74,14 +74,20 @@ class Link:
         self._session, self._access, self._max_bytes, self._proxy = session, access, max_bytes, proxy
         self._authorization: dict[str, str] = {}
         self._token_expires_at = 0.0
-        self._url = lru_cache(maxsize=4)(partial(_url, access.scheme, endpoint.host))
+        self._url = lru_cache(maxsize=4)(partial(_url, access.scheme))
 
-    async def fetch(self, port: int, path: str, body: bytes | None = None) -> bytes:
-        """A GET, or with `body` a POST of JSON. Raises `ScrapeError` for anything but a 200."""
+    async def fetch(self, port: int, path: str, body: bytes | None = None, *, host: str = "") -> bytes:
+        """A GET, or with `body` a POST of JSON. Raises `ScrapeError` for anything but a 200.
+
+        Another `host` than the endpoint's own is only tried directly.
+        """
         method = "GET" if body is None else "POST"
         try:
             async with asyncio.timeout(READ_SECONDS):
-                status, page = await self._either_way(method, port, path, body)
+                if host:
+                    status, page = await self._direct(method, host, port, path, body)
+                else:
+                    status, page = await self._either_way(method, port, path, body)
         except TimeoutError:
             raise Unreachable(f"port {port} did not answer in {READ_SECONDS:g}s") from None
         if status != 200:
@@ -94,7 +100,7 @@ class Link:
         proxy = self._proxy
         if proxy is None or not self.proxied:
             try:
-                answer = await self._direct(method, port, path, body)
+                answer = await self._direct(method, self.endpoint.host, port, path, body)
             except Unreachable:
                 if proxy is None:
                     raise
@@ -110,11 +116,16 @@ class Link:
             self.proxied = status == 200 and self._proxy is not None  # The other job may have got through meanwhile.
         return status, page
 
-    async def _direct(self, method: str, port: int, path: str, body: bytes | None) -> tuple[int, bytes]:
+    async def _direct(self, method: str, host: str, port: int, path: str, body: bytes | None) -> tuple[int, bytes]:
         headers = self._token() if body is None else {**self._token(), "content-type": "application/json"}
         try:
             async with self._session.request(
-                method, self._url(port, path), data=body, headers=headers, ssl=self._access.tls, allow_redirects=False
+                method,
+                self._url(host, port, path),
+                data=body,
+                headers=headers,
+                ssl=self._access.tls,
+                allow_redirects=False,
             ) as response:
                 chunks, size = [], 0
                 while size <= self._max_bytes and (chunk := await response.content.readany()):

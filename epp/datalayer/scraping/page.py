@@ -31,8 +31,8 @@ class Sample(NamedTuple):
     value: float
     timestamp: float
 
-    def label(self, name: str) -> str:
-        return _decoded(self.labels).get(name, "")
+    def label(self, name: str, default: str = "") -> str:
+        return _decoded(self.labels).get(name, default)
 
 
 @lru_cache(maxsize=128)  # The same few label sets come with every scrape.

@@ -6,11 +6,12 @@ from pydantic import AfterValidator, Field, model_validator
 
 from epp.api.plugin import Params
 
+Scheme = Literal["http", "https"]
 UrlPath = Annotated[str, AfterValidator(lambda path: "/" + path.removeprefix("/"))]
 
 
 class HttpParams(Params):
-    scheme: Literal["http", "https"] = "http"
+    scheme: Scheme = "http"
     port: int = Field(default=0, ge=0, le=65535)
     """0 is the endpoint's own port."""
     insecure_skip_verify: bool = True

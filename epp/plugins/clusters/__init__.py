@@ -1,0 +1,1 @@
+"""Plugins for a picker whose endpoints are other clusters' gateways."""
