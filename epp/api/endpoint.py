@@ -134,6 +134,8 @@ class Endpoint:
     metrics: ServerMetrics | None = None
     """The latest scrape, or None while there is no fresh one."""
     scraped_at: float | None = None
+    scrape_error: str = ""
+    """Experimental: why the latest scrape failed, if it did. Never having had a metrics page is no failure."""
     health: Health = Health.HEALTHY
     """Experimental: the worst that anything has reported with `Context.report_health`."""
     ejected: _HealthFlag = _HealthFlag(Health.EJECTED)

@@ -3,16 +3,6 @@
 from epp.yamlfiles.tree import Node
 from epp.yamlfiles.validation import Invalid
 
-_MULTICLUSTER = (
-    "file-discovery",
-    "metrics-data-source",
-    "queue-scorer",
-    "kv-cache-utilization-scorer",
-    "prefix-cache-scorer",
-    "approx-prefix-cache-producer",
-    "session-affinity-filter",
-)
-
 NEAREST_TYPE = {
     # KV-cache events and other caches
     "precise-prefix-cache-scorer": "prefix-cache-scorer",
@@ -27,22 +17,12 @@ NEAREST_TYPE = {
     "latency-scorer": "marginal-cost-scorer",
     "slo-headroom-tier-filter": "utilization-filter",
     "latency-slo-admitter": "probabilistic-admitter",
-    # GPU metrics, attributes and topology
-    "dcgm-data-source": "metrics-data-source",
-    "dcgm-extractor": "core-metrics-extractor",
-    "k8s-notification-source": "label-selector-filter",
-    "endpoint-attribute-filter": "utilization-filter",
-    "endpoint-attribute-scorer": "kv-cache-utilization-scorer",
+    # Labels and topology
     "header-label-affinity-scorer": "session-affinity-scorer",
     "topology-extractor": "label-selector-filter",
     "topology-affinity-filter": "label-selector-filter",
     "topology-affinity-scorer": "label-selector-filter",
     "disaggregatedset-rollout-screener": "label-selector-filter",
-    # Several clusters
-    **{f"multicluster-{name}": name for name in _MULTICLUSTER},
-    "multicluster-metrics-extractor": "core-metrics-extractor",
-    "latency-observer-producer-hub": "inflight-load-producer",
-    "latency-observation-scorer-hub": "marginal-cost-scorer",
     # Newer than the Go picker's last release
     "header-profile-handler": "disagg-profile-handler",
     "max-saturation-detector": "utilization-detector",

@@ -14,7 +14,7 @@ from yarl import URL
 from epp.api.endpoint import Endpoint, join_address
 from epp.api.errors import SetupError
 from epp.api.tls import client_tls
-from epp.datalayer.scraping.errors import Absent, ScrapeError, Unavailable, Unreachable
+from epp.datalayer.scraping.errors import Absent, NoConnection, ScrapeError, Unavailable, Unreachable
 from epp.datalayer.scraping.params import HttpParams
 
 Proxy = Callable[[Endpoint, str, str, int, str, bytes | None, int], Awaitable[tuple[int, bytes]]]
@@ -135,7 +135,7 @@ class Link:
         except aiohttp.ClientSSLError as error:
             raise ScrapeError(f"TLS failed on port {port} ({type(error).__name__})") from None
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-            raise Unreachable(f"cannot connect to port {port}") from None
+            raise NoConnection(port) from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError) as error:
             raise ScrapeError(f"port {port} gave no HTTP answer ({type(error).__name__})") from None
 

@@ -9,6 +9,14 @@ class Unreachable(ScrapeError):
     """No connection, or no answer in time."""
 
 
+class NoConnection(Unreachable):
+    """A port refused the connection, or never accepted it."""
+
+    def __init__(self, port: int) -> None:
+        super().__init__(f"cannot connect to port {port}")
+        self.port = port
+
+
 class Unavailable(ScrapeError):
     """The server answers that it cannot just now, as one does while it loads its model."""
 

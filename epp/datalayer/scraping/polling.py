@@ -19,6 +19,7 @@ from epp.datalayer.scraping.backoff import INTERVAL_SECONDS, STALE_SECONDS, Idle
 from epp.datalayer.scraping.client import Link, Proxy
 from epp.datalayer.scraping.errors import Absent, ScrapeError, Unavailable, Unreachable, Unreadable
 from epp.datalayer.scraping.pacing import Allowance, CpuMeter, on_a_tick, tick_for
+from epp.datalayer.scraping.reachability import Reachability
 from epp.datalayer.watching import poll_errors
 from epp.state.pool import Pool
 
@@ -70,6 +71,7 @@ class Poller:
         self.tick = tick_for(settings.interval)
         self.idle_interval = 0.0 if settings.steady else idle_interval(settings.staleness, plugins)
         self.idle = IdleEndpoints(self.tick, context.now)
+        self.reachability = Reachability(pool, context.now)
         self.poll_errors = poll_errors(context)
         self.extract_errors = context.metrics.counter(
             "llm_d_epp_datalayer_extract_errors_total",

@@ -13,6 +13,7 @@ from epp.datalayer.scraping.client import Proxy, open_session
 from epp.datalayer.scraping.polling import Poller, Settings
 from epp.datalayer.scraping.restarts import notice_restart_or_sleep
 from epp.datalayer.sources.http import HttpSource
+from epp.datalayer.sources.metrics import MetricsSource
 from epp.datalayer.watching import watch_pool
 from epp.state.pool import Pool
 
@@ -38,7 +39,7 @@ class Scraper:
     async def run(self) -> None:
         """Runs until it is cancelled, and then leaves no task, connection or listener behind."""
         pool, poller = self.pool, self.poller
-        model_lists.withdraw_all_but(pool, {source.type_name for source in self._sources})
+        self._withdraw_what_no_source_renews()
         on_scraped = partial(notice_restart_or_sleep, pool)
         pool.on_scraped.insert(0, on_scraped)  # Plugins hear of a restart before they see its first page.
         pool.on_pressure.append(poller.idle.note_pressure)
@@ -49,6 +50,13 @@ class Scraper:
         finally:
             pool.on_scraped.remove(on_scraped)
             pool.on_pressure.remove(poller.idle.note_pressure)
+
+    def _withdraw_what_no_source_renews(self) -> None:
+        model_lists.withdraw_all_but(self.pool, {source.type_name for source in self._sources})
+        if not any(isinstance(source, MetricsSource) for source in self._sources):
+            for endpoint in self.pool.endpoints:
+                endpoint.scrape_error = ""
+                self.poller.reachability.clear(endpoint)
 
     async def _expire_stale_metrics(self) -> None:
         """Wakes when the oldest reading would go stale, so that a scrape need not set a timer."""

@@ -13,6 +13,7 @@ from epp.api.units import Duration
 from epp.datalayer.scraping import polling
 from epp.datalayer.scraping.backoff import IdleBackoff
 from epp.datalayer.scraping.engines import METRICS_PATH
+from epp.datalayer.scraping.errors import Absent, ScrapeError
 from epp.datalayer.scraping.model_lists import ModelList
 from epp.datalayer.scraping.params import HttpParams, UrlPath
 from epp.datalayer.scraping.server import ModelServer
@@ -98,8 +99,10 @@ class _Follower:
     async def _read_page(self) -> float:
         try:
             page = await self._server.read_metrics()
-        finally:
-            self._page_tried.set()
+        except ScrapeError as error:
+            self._note_result(error)
+            raise
+        self._note_result(None)
         self._page = page or _NO_PAGE
         if page is not None and not self._queue_comes_with_models:
             self._record(page)
@@ -126,6 +129,13 @@ class _Follower:
         engine = self._server.engine
         listed = engine is not None and engine.model_list == "management" and engine.waiting is None
         return listed and bool(self._params.model_list_interval) and not self._models.keeps_failing
+
+    def _note_result(self, error: ScrapeError | None) -> None:
+        endpoint = self._endpoint
+        has_no_page = isinstance(error, Absent) and endpoint.scraped_at is None
+        endpoint.scrape_error = "" if error is None or has_no_page else str(error)
+        self._poller.reachability.note(endpoint, error)
+        self._page_tried.set()
 
     def _page_interval(self) -> float:
         engine = self._server.engine

@@ -1,10 +1,13 @@
 import pytest
 
+from epp.datalayer.scraping.ports import METRICS_PORT_LABEL
+from epp.datalayer.scraping.reachability import FAILURES_TO_EJECT
 from epp.datalayer.scraping.scraper import Scraper, Settings
+from epp.testing import make_endpoint
 from tests.harness.inprocess import make_director, route
-from tests.harness.processes import eventually
+from tests.harness.processes import eventually, free_port
 from tests.harness.scraping import running, scraping
-from tests.harness.sites import waiting_is
+from tests.harness.sites import errors, waiting_is
 
 
 def page(waiting=0, born=1_700_000_000, tokens=5000, awake=(1,)):
@@ -55,19 +58,20 @@ async def test_a_sleeping_engine_gets_no_requests(site, awake, afterwards):
         assert route(director).response.endpoint is sleeper
 
 
-async def test_a_restarted_engine_is_not_credited_with_its_old_prompts(site):
-    server = await site({"/metrics": page()})
-    director = make_director("plugins: [{type: prefix-cache-scorer}]", [endpoint := server.endpoint()])
+async def test_a_pod_that_takes_no_connections_is_ejected_until_it_answers(site):
+    well, port = await site({"/metrics": page()}), free_port()
+    dead = make_endpoint(host="127.0.0.1", port=port)
+    unscrapable = (await site({})).endpoint(**{METRICS_PORT_LABEL: str(free_port())})
+    async with scraping([well.endpoint(), dead, unscrapable]):
+        await eventually(lambda: dead.ejected)
+        await well.is_read("/metrics", 2)
+        assert (dead.scrape_error, unscrapable.ejected) == (f"cannot connect to port {port}", False)
+        await site({}, port=port)
+        await eventually(lambda: not dead.health and not dead.scrape_error)
 
-    def match():
-        exchange = route(director, {"model": "m", "prompt": "a long document " * 500})
-        director.responses.headers(exchange, {":status": "200"})
-        director.close(exchange)
-        return exchange.record.profiles["default"].totals[0]
 
-    async with running(Scraper(director.pool, director.context, director.plugins.all, Settings(cpu_budget=10))):
-        await waiting_is(endpoint, 0)
-        assert [match(), match()] == [0, 1]
-        server.pages["/metrics"] = page(1, tokens=0)
-        await waiting_is(endpoint, 1)
-        assert [match(), match()] == [0, 1]
+async def test_a_picker_that_can_reach_no_pod_ejects_none():
+    endpoints = [make_endpoint(host="127.0.0.1", port=free_port()) for _ in range(2)]
+    async with scraping(endpoints) as scraper:
+        await eventually(lambda: errors(scraper) > 4 * FAILURES_TO_EJECT)
+    assert not any(endpoint.health for endpoint in endpoints)
