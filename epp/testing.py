@@ -17,16 +17,18 @@ from typing import Any, TypeVar
 from epp.api.context import Context
 from epp.api.endpoint import Endpoint
 from epp.api.experimental_roles import Parser
+from epp.api.placement import Stage
 from epp.api.plugin import Plugin
 from epp.api.request import Request
+from epp.api.response import Response, SchedulingResult
 from epp.config import registry
 from epp.config.plugins import Plugins
 from epp.config.schema import PickerConfig, ProfileSpec
-from epp.requestcontrol.resolution import Resolver
+from epp.requestcontrol.resolution import Resolver, may_do_inference
 from epp.state.objectives import Objectives
 from epp.state.pool import Pool
 
-__all__ = ["make_endpoint", "make_plugin", "make_request"]
+__all__ = ["make_endpoint", "make_plugin", "make_request", "make_response"]
 
 P = TypeVar("P", bound=Plugin)
 
@@ -73,10 +75,25 @@ def make_request(
         body = {"model": "model", "prompt": "Hello"} if method == "POST" else b""
     sent = {":method": method, ":path": path} | {name.lower(): value for name, value in (headers or {}).items()}
     request = Request(id=f"request-{next(_numbers)}", method=method, path=path.partition("?")[0], headers=sent)
+    request.does_inference = may_do_inference(method, sent)
     request.body = body if isinstance(body, bytes) else json.dumps(body).encode()
     parsers: list[Parser] = [make_plugin(kind) for kind in registry.implicit() if issubclass(kind, Parser)]
     parser = max(parsers, key=lambda parser: parser.claim(request))
     if parser.claim(request):
-        parser.parse(request)
+        request._parse(parser)
     Resolver(Objectives(), parser.context).resolve(request)
     return request
+
+
+def make_response(
+    endpoint: Endpoint | None = None, *, status: int = 200, headers: Mapping[str, str] | None = None, **fields: Any
+) -> Response:
+    """A response from `endpoint` that was routed at time 0 and ended at 1.
+
+    `fields` are those of `epp.Response`, such as `usage=epp.Usage(output_tokens=7)` or `aborted=True`.
+    """
+    endpoint = endpoint or make_endpoint()
+    sent = {":status": str(status)} | {name.lower(): value for name, value in (headers or {}).items()}
+    result = SchedulingResult("default", {"default": [endpoint]}, {"default": Stage.SERVE})
+    defaults: dict[str, Any] = {"result": result, "headers_at": 1.0, "ended_at": 1.0}
+    return Response(endpoint=endpoint, status=status, headers=sent, **defaults | fields)

@@ -8,37 +8,37 @@ import signal
 import ssl
 import sys
 from argparse import Namespace
-from collections.abc import Awaitable, Callable
 
 import uvloop
 
 from epp.api.context import Context
-from epp.api.diagnostics import describe_error
 from epp.api.errors import SetupError
 from epp.api.limits import MIB
+from epp.api.plugin import Params
 from epp.cli import garbage
 from epp.cli.drain import drain
 from epp.cli.flags import limits_from
-from epp.config import load
+from epp.cli.jobs import Job, Jobs
+from epp.cli.reload import Reloader, load_config, log_notices
 from epp.config.build import build_director
-from epp.config.schema import PickerConfig
 from epp.datalayer import discovery
 from epp.datalayer.peers.sharing import Sharing
 from epp.datalayer.scraping import scraper
+from epp.datalayer.sources.file_discovery import FileDiscovery
 from epp.extproc import direct, grpcio_transport
 from epp.extproc.health import Health
 from epp.extproc.processor import Processor
 from epp.extproc.stream import Options
 from epp.extproc.tls import Tls
 from epp.extproc.transport import Listener, Server
+from epp.requestcontrol.pipeline import Pipeline
+from epp.requestcontrol.plugin_set import PluginSet
 from epp.state.objectives import Objectives
 from epp.state.pool import Pool
 from epp.telemetry import logs
 from epp.telemetry import port as metrics_port
 
 log = logging.getLogger(__name__)
-
-RESTART_SECONDS = 1.0
 
 
 def main(flags: Namespace) -> int:
@@ -57,10 +57,11 @@ class App:
         self.objectives = Objectives()
         self.context = Context(self.pool, limits=limits_from(flags))
         self.context.metrics.limit_values("tenant", flags.fairness_id_metric_label_limit)
-        self.config = self._load_config()
-        self.director = build_director(self.config, self.pool, self.context, self.objectives)
-        for notice in self.config.notices:
-            log.warning(notice)
+        self._jobs, self._config_jobs = Jobs(self._stop_for), Jobs(self._stop_for)
+        self._reloader = Reloader(flags, self._config_jobs)
+        config = load_config(flags, self.context.limits)
+        self.director = build_director(config, self.pool, self.context, self.objectives)
+        log_notices(config)
         options = Options(
             response_bodies=flags.response_bodies,
             subset_hint=not flags.disable_endpoint_subset_filter,
@@ -71,6 +72,7 @@ class App:
         self.draining = False
         self._cleanup = contextlib.AsyncExitStack()
         self._fatal: SetupError | None = None
+        self._sharing: Sharing | None = None
 
     async def run(self) -> None:
         async with self._cleanup:
@@ -78,37 +80,25 @@ class App:
             self._stop = serving.cancel
             for number in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(number, self._stop)
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reloader.request)
             await asyncio.wait([serving])
             if not serving.cancelled():
                 serving.result()
             if self._fatal is not None:
                 raise self._fatal
 
-    def supervise(self, name: str, job: Callable[[], Awaitable[None]]) -> None:
-        """Runs a job until shutdown. A crash restarts it, and a SetupError ends the picker."""
-
-        async def keep_running() -> None:
-            while True:
-                try:
-                    return await job()
-                except SetupError as error:
-                    self._fatal = error
-                    self._stop()
-                    return None
-                except Exception as error:
-                    log.error("a background job failed and will restart", extra={"job": name, **describe_error(error)})
-                await asyncio.sleep(RESTART_SECONDS)
-
-        self._cleanup.push_async_callback(_cancel, asyncio.create_task(keep_running(), name=name))
+    def _stop_for(self, error: SetupError) -> None:
+        self._fatal = error
+        self._stop()
 
     async def _start_and_serve(self) -> None:
         """The first signal starts the drain, and a second cuts it short."""
         await self._start_data_layer()
-        for plugin in self.director.plugins.background:
-            self.supervise(plugin.name, plugin.run)
+        self._reloader.start(self.director, self._jobs_of, self._share_new_plugins)
+        self._jobs.start("config reload", self._reloader.run)
         await self._start_metrics_port()
         server = await self._start_grpc()
-        self.supervise("garbage collection", garbage.collect_sparingly)
+        self._jobs.start("garbage collection", garbage.collect_sparingly)
         flags = self.flags
         log.info("serving", extra={"port": flags.grpc_port, "tls": flags.secure_serving, "transport": flags.transport})
         with contextlib.suppress(asyncio.CancelledError):
@@ -117,23 +107,25 @@ class App:
         self.discovery.resign()
         await drain(server, self.processor, flags.drain_timeout)
 
-    def _load_config(self) -> PickerConfig:
-        if self.flags.config_file:
-            return load.load_file(self.flags.config_file, self.context.limits, self.flags.feature_gates)
-        if self.flags.config_text:
-            return load.load_text(
-                self.flags.config_text, "--config-text", self.context.limits, self.flags.feature_gates
-            )
-        return load.default_config(self.flags.feature_gates)
-
     async def _start_data_layer(self) -> None:
         flags, plugins = self.flags, self.director.plugins
         self.discovery = await self._cleanup.enter_async_context(
             discovery.start(self.wanted, self.pool, self.objectives, self.context.limits, plugins.all)
         )
+        self._cleanup.push_async_callback(self._config_jobs.stop)
+        self._cleanup.push_async_callback(self._jobs.stop)
         for name, job in self.discovery.jobs.items():
-            self.supervise(name, job)
+            self._jobs.start(name, job)
 
+        if url := flags.state_url or os.environ.get("EPP_STATE_URL"):
+            self._sharing = Sharing(url, self.pool, plugins.shared, self.context)
+            self.pool.on_booked.append(self._sharing.wake)
+            self._jobs.start("sharing", self._sharing.run)
+
+    def _jobs_of(self, pipeline: Pipeline) -> dict[str, Job]:
+        flags, plugins = self.flags, pipeline.plugins
+        if _read_at_start_up(plugins) != _read_at_start_up(self.director.plugins):
+            raise SetupError("a change to how endpoints are discovered needs a restart")
         settings = scraper.Settings(
             interval=flags.refresh_metrics_interval,
             steady="--refresh-metrics-interval" in flags.given,
@@ -144,13 +136,12 @@ class App:
             port=flags.model_server_metrics_port,
             insecure_skip_verify=flags.model_server_metrics_https_insecure_skip_verify,
         )
-        scraping = scraper.Scraper(self.pool, self.context, plugins.all, settings, proxy=self.discovery.proxy)
-        self.supervise("scraping", scraping.run)
+        scraping = scraper.Scraper(self.pool, pipeline.context, plugins.all, settings, proxy=self.discovery.proxy)
+        return {"scraping": scraping.run} | {f"plugin {plugin.name}": plugin.run for plugin in plugins.background}
 
-        if url := flags.state_url or os.environ.get("EPP_STATE_URL"):
-            sharing = Sharing(url, self.pool, plugins.shared, self.context)
-            self.pool.on_booked.append(sharing.wake)
-            self.supervise("sharing", sharing.run)
+    def _share_new_plugins(self) -> None:
+        if self._sharing is not None:
+            self._sharing.use(self.director.plugins.shared)
 
     async def _start_metrics_port(self) -> None:
         flags = self.flags
@@ -194,7 +185,7 @@ class App:
             return None
         tls = Tls(flags.cert_path, flags.tls_min_version, flags.tls_cipher_suites, client_ca_file=flags.client_ca_file)
         if flags.enable_cert_reload:
-            self.supervise("certificate reload", tls.follow)
+            self._jobs.start("certificate reload", tls.follow)
         return tls
 
     def _metrics_tls(self) -> ssl.SSLContext | None:
@@ -205,13 +196,12 @@ class App:
             return None
         allowed = (flags.tls_min_version, flags.tls_cipher_suites)
         tls = Tls(flags.metrics_cert_dir, *allowed, protocol="http/1.1", client_ca_file=client_ca)
-        self.supervise("metrics certificate reload", tls.follow)
+        self._jobs.start("metrics certificate reload", tls.follow)
         return tls.server_context()
 
 
-async def _cancel(task: asyncio.Task[None]) -> None:
-    task.cancel()
-    await asyncio.wait([task])
+def _read_at_start_up(plugins: PluginSet) -> list[Params]:
+    return [plugin.params for plugin in plugins.all if isinstance(plugin, FileDiscovery)]
 
 
 def _log_level(flags: Namespace) -> int:

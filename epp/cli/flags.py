@@ -118,6 +118,9 @@ def build_parser(introduction: str = "") -> argparse.ArgumentParser:
     add = group("configuration")
     add("--config-file", path, None, "an EndpointPickerConfig")
     add("--config-text", str, "", "the same, inline")
+    add("--watch-config", boolean, False, "reload the config files when they change; SIGHUP always does")
+    add("--shadow-config-file", path, None, "a second config that plans live requests and sends none of them")
+    add("--shadow-sample", share, 1.0, "the share of requests that the shadow config plans")
     add("--feature-gates", words, [], "NAME or NAME=BOOL, comma-separated; wins over the config", action="extend")
     add("--response-bodies", boolean, True, "false asks the gateway to leave them out unless a request needs them")
     add("--disable-endpoint-subset-filter", boolean, False, "ignore the gateway's subset hint")
@@ -245,6 +248,10 @@ def parse(arguments: Sequence[str], introduction: str = "") -> argparse.Namespac
             parser.error(f"{name} is gone; name the metric in the engineConfigs of core-metrics-extractor")
     if flags.config_file and flags.config_text:
         parser.error("give --config-file or --config-text, not both")
+    if flags.watch_config and not (flags.config_file or flags.shadow_config_file):
+        parser.error("--watch-config needs a file to watch; add --config-file")
+    if flags.shadow_sample > 1:
+        parser.error("--shadow-sample is a share from 0 to 1, such as 0.1 for a tenth of the requests")
     if flags.client_ca_file and not flags.secure_serving:
         parser.error("--client-ca-file needs TLS, which --secure-serving turns off")
     if flags.max_request_body_size is not None:

@@ -16,29 +16,22 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 0.25
 
 
-class FollowedFile:
-    """`apply` raises SetupError, having changed nothing, if the documents are at fault."""
+class FileWatch:
+    """Notices changes to a file from the moment that it is made."""
 
-    def __init__(self, path: Path, limits: Limits, apply: Callable[[list[Document]], Awaitable[None]]) -> None:
-        self._path, self._limits, self._apply = path, limits, apply
-        self._loaded: tuple[int, ...] | None = None
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._seen = self._version()
 
-    async def load(self) -> None:
-        self._loaded = self._version()
-        await self._apply(read_documents(self._path, self._limits))
-
-    async def follow(self) -> NoReturn:
-        previous = self._loaded
+    async def changed(self) -> None:
+        previous = self._seen
         while True:
             await asyncio.sleep(POLL_SECONDS)
             current = self._version()
             # The same twice running, so that a file is not read while it is being written.
-            if current == previous != self._loaded:
-                try:
-                    await self.load()
-                    log.info("reloaded", extra={"file": str(self._path)})
-                except SetupError as error:
-                    log.error("keeping the file's last good contents: %s", error)
+            if current == previous != self._seen:
+                self._seen = current
+                return
             previous = current
 
     def _version(self) -> tuple[int, ...] | None:
@@ -50,3 +43,23 @@ class FollowedFile:
         if not S_ISREG(stat.st_mode):  # A pipe, as from the shell's <(...), can be read only once.
             return None
         return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+class FollowedFile:
+    """A YAML file, applied at each change. `apply` raises SetupError, having changed nothing, if it is at fault."""
+
+    def __init__(self, path: Path, limits: Limits, apply: Callable[[list[Document]], Awaitable[None]]) -> None:
+        self._path, self._limits, self._apply = path, limits, apply
+        self._watch = FileWatch(path)
+
+    async def load(self) -> None:
+        await self._apply(read_documents(self._path, self._limits))
+
+    async def follow(self) -> NoReturn:
+        while True:
+            await self._watch.changed()
+            try:
+                await self.load()
+                log.info("reloaded", extra={"file": str(self._path)})
+            except SetupError as error:
+                log.error("keeping the file's last good contents: %s", error)

@@ -23,7 +23,7 @@ from epp.requestcontrol.flowcontrol.controller import FlowController
 from epp.requestcontrol.headers import ROUTING
 from epp.requestcontrol.pipeline import Pipeline
 from epp.requestcontrol.plugin_set import PluginSet
-from epp.requestcontrol.resolution import Resolver
+from epp.requestcontrol.resolution import Resolver, may_do_inference
 from epp.requestcontrol.responses import Responses
 from epp.requestcontrol.shadow import Shadow
 from epp.scheduling.hooks import CRASHES, Hooks
@@ -31,8 +31,6 @@ from epp.scheduling.record import Record
 from epp.scheduling.scheduler import Scheduler
 from epp.state.objectives import Objectives
 from epp.state.pool import Pool
-
-_METHODS_THAT_DO_NO_WORK = ("GET", "HEAD", "OPTIONS", "DELETE")
 
 
 class Director:
@@ -89,7 +87,7 @@ class Director:
             path=headers.get(":path", "/").partition("?")[0],
             headers=headers,
             received_at=self.context.now(),
-            does_inference=method not in _METHODS_THAT_DO_NO_WORK or "upgrade" in headers,
+            does_inference=may_do_inference(method, headers),
             dry_run=dry_run,
         )
         if not request.id:

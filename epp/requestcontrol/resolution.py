@@ -1,5 +1,7 @@
 """Works out a request's target model, priority and tenant."""
 
+from collections.abc import Mapping
+
 from epp.api.context import Context
 from epp.api.metrics import Legacy
 from epp.api.request import Request
@@ -7,6 +9,11 @@ from epp.requestcontrol import headers
 from epp.state.objectives import Objectives
 
 _LABELS = ("model_rewrite_name", "model_name", "target_model")
+
+
+def may_do_inference(method: str, request_headers: Mapping[str, str]) -> bool:
+    """As far as the headers tell. A parser that knows the route has the last word."""
+    return method not in ("GET", "HEAD", "OPTIONS", "DELETE") or "upgrade" in request_headers
 
 
 class Resolver:

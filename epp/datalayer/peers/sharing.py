@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from epp.api.context import Context
-from epp.api.diagnostics import describe_error
+from epp.api.diagnostics import SparseLog, describe_error
 from epp.api.experimental_roles import Shared
 from epp.datalayer.peers import messages
 from epp.datalayer.peers.load import PeerLoad
@@ -31,19 +31,18 @@ class Sharing:
     def __init__(self, url: str, pool: Pool, plugins: Sequence[Shared], context: Context) -> None:
         self._store = Store(url)
         self._pool = pool
-        self._plugins = plugins
         self._now = context.now
         self._name = secrets.token_hex(8)
         self._load = PeerLoad(pool)
         self._topics: dict[str, Topic] = {}
         self._counts_key = ""
+        self._log = SparseLog(log)
         self._news = asyncio.Event()
         self._working: dict[str, bool] = {}
         self._sent_counts: dict[str, int] | None = None
         self._counts_sent_at = -math.inf
 
-        for plugin in plugins:
-            plugin.sharing = True
+        self.use(plugins)
         pool.on_change.append(self.wake)
         metrics = context.metrics
         metrics.gauge("epp_state_store_up", "1 while the state store can be used.", lambda: [((), self.connected)])
@@ -55,6 +54,15 @@ class Sharing:
     @property
     def connected(self) -> bool:
         return bool(self._working.get("read") and self._working.get("write"))
+
+    def use(self, plugins: Sequence[Shared]) -> None:
+        """Shares these plugins' state from now on. One with a known name goes on where its predecessor was."""
+        self._collect()
+        self._plugins = plugins
+        for plugin in plugins:
+            plugin.sharing = True
+        if self._counts_key:
+            self._name_streams()
 
     def wake(self) -> None:
         """There may be something to tell."""
@@ -78,9 +86,11 @@ class Sharing:
     def _name_streams(self) -> None:
         pool = self._pool
         self._counts_key = messages.key(pool.namespace, pool.name, "in-flight")
+        known, self._topics = self._topics, {}
         for plugin in self._plugins:
             key = messages.key(pool.namespace, pool.name, f"plugin:{plugin.name}")
-            self._topics[key] = Topic(plugin, key)
+            topic = self._topics[key] = known.get(key) or Topic(plugin, key)
+            topic.plugin = plugin
 
     async def _beat(self) -> None:
         """Runs on while the store is away or hangs, when peers' counts must expire too."""
@@ -144,7 +154,7 @@ class Sharing:
                 if entry.key == self._counts_key:
                     counts_cursor = entry.id
                     self._receive(entry, self._take_counts)
-                else:
+                elif entry.key in self._topics:  # Or else a reload has just removed its plugin.
                     self._topics[entry.key].cursor = entry.id
                     self._receive(entry, self._take_updates)
                     await asyncio.sleep(0)  # Requests go first, even during a long history.
@@ -176,7 +186,5 @@ class Sharing:
     def _drop(self, direction: str, key: str, error: Exception) -> None:
         dropped = self._dropped[direction,]
         dropped.add()
-        count = int(dropped.value)
-        if count & (count - 1) == 0:  # The 1st, 2nd, 4th and so on.
-            facts = {"direction": direction, "stream": key, "dropped": count, **describe_error(error)}
-            log.warning("dropped a message between replicas", extra=facts)
+        facts = {"direction": direction, "stream": key, "dropped": int(dropped.value), **describe_error(error)}
+        self._log.log(logging.WARNING, "dropped a message between replicas", direction, **facts)
