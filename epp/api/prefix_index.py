@@ -1,5 +1,6 @@
 """The prefix index role: what any prefix-aware plugin may ask of any index."""
 
+import heapq
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,6 +30,10 @@ class PrefixMatch:
     def cached_tokens(self, endpoint: Endpoint) -> int:
         """The tokens that the endpoint need not compute again."""
         return min(self.held.get(endpoint, 0) * self.block_tokens, self.prompt_tokens)
+
+    def longest(self, count: int) -> list[Endpoint]:
+        """Up to `count` endpoints, from the one that holds the most."""
+        return heapq.nlargest(count, self.held, key=self.held.__getitem__)
 
 
 class PrefixIndex(Plugin):

@@ -49,6 +49,12 @@ def test_a_plugin_that_requires_another(my_plugins):
     assert sorted(route(director).record.profiles["default"].totals) == [0.5, 1]
 
 
+def test_a_scorer_that_reads_the_prefix_index(my_plugins):
+    director, long = make_director("plugins: [{type: 'my_plugins:LeastWork'}]", 4), {"prompt": "x" * 5000}
+    picks = [route(director, long).response.endpoint for _ in range(4)]
+    assert picks[0] is picks[1] is picks[2] is not picks[3], "1,250 cached tokens outweigh two requests, not three"
+
+
 def test_a_second_profile_takes_effect_through_pre_request(my_plugins):
     config = "{plugins: [{type: 'my_plugins:WithReviewer'}], schedulingProfiles: [{name: answer}, {name: review}]}"
     director = make_director(config)

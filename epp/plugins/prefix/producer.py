@@ -1,22 +1,62 @@
 """Guesses what each endpoint has cached from where earlier prompts were sent."""
 
-import struct
 from collections.abc import Mapping
-from functools import lru_cache
+from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
-import xxhash
 from pydantic import Field
 
 import epp
-from epp.experimental import BYTES_PER_TOKEN, Booked, Legacy, PoolObserver, PrefixIndex, PrefixMatch, Shared
-from epp.plugins.prefix.tree import DIGEST_BYTES, PrefixTree
+from epp.experimental import (
+    BYTES_PER_TOKEN,
+    Bookkeeper,
+    Legacy,
+    Outcome,
+    Placement,
+    PoolObserver,
+    PrefixIndex,
+    PrefixMatch,
+    ResponseStart,
+    Shared,
+    Stage,
+)
+from epp.plugins.prefix.holders import Holders
+from epp.plugins.prefix.keys import block_digests
+from epp.plugins.prefix.mirror import HISTORY_SECONDS, Mirror, Mirrors
+from epp.plugins.prefix.tree import DIGEST_BYTES, Cache, Lease, Run
 
 MIN_BLOCK_TOKENS = 64
+CACHING_STAGES = (Stage.SERVE, Stage.PREFILL)
 _MAX_UNSENT_UPDATES = 10_000
 
 
-class ApproxPrefixCacheProducer(PrefixIndex, Booked, epp.PreRequest, PoolObserver, Shared):
+class _WideMatch(PrefixMatch):
+    """One whose `held` is a `Holders`, and so in order already."""
+
+    __slots__ = ()
+
+    def longest(self, count: int) -> list[epp.Endpoint]:
+        return list(islice(self.held, count))
+
+
+@dataclass(slots=True)
+class _Lookup:
+    """What the index knows of one request."""
+
+    source: tuple[bytes, str] | None
+    """The prompt and model that the digests were made from. None once the request is placed, which fixes them."""
+    digests: bytes
+    match: PrefixMatch | None = None
+    version: int = -1
+    serving: Lease[epp.Endpoint] | None = None
+    in_history: Lease[None] | None = None
+    answer_tokens: float = 0
+
+
+class ApproxPrefixCacheProducer(
+    PrefixIndex, Bookkeeper, epp.PreRequest, ResponseStart, epp.ResponseComplete, PoolObserver, Shared
+):
     """Remembers which prompts went where. Other plugins ask it how much of a request each endpoint holds."""
 
     type_name = "approx-prefix-cache-producer"
@@ -35,41 +75,111 @@ class ApproxPrefixCacheProducer(PrefixIndex, Booked, epp.PreRequest, PoolObserve
 
     params: Params
 
+    usual_answer_tokens = 0.0
+    """The room that an answer is taken to need when its response does not show its length."""
+
     def setup(self) -> None:
         params = self.params
         self._block_tokens = max(MIN_BLOCK_TOKENS, params.block_size_tokens)
         by_tokens = -(-params.max_prefix_tokens_to_match // self._block_tokens)
         self._max_blocks = by_tokens or params.max_prefix_blocks_to_match or 2048
-        self._tree: PrefixTree[epp.Endpoint] = PrefixTree()
-        self._digests = epp.Slot(self._hash)
-        self._matches = epp.Slot(self._look_up)
-        self._capacities: epp.Slot[int] = epp.Slot()
+        self._mirrors = self.context.keep((self.type_name, self.name, self._block_tokens), Mirrors)
+        self._tree = self._mirrors.tree
+        self._keeps_history = False
+        self._lookups: epp.Slot[_Lookup] = epp.Slot()
+        self._leases: epp.Slot[Lease[epp.Endpoint]] = epp.Slot()
         self._updates: list[Any] = []
         self._declare_metrics()
 
     def match(self, request: epp.Request) -> PrefixMatch:
-        """As things stood before this request was booked."""
-        return self._matches[request]
+        lookup = self._look_up(request)
+        if lookup.match is None or (lookup.source and lookup.version != self._tree.version):
+            held = self._tree.match(lookup.digests)
+            lookup.version = self._tree.version
+            lookup.match = (_WideMatch if isinstance(held, Holders) else PrefixMatch)(
+                blocks=len(lookup.digests) // DIGEST_BYTES,
+                block_tokens=self._tokens_a_block(request),
+                prompt_tokens=request.prompt_tokens,
+                held=held,
+            )
+        return lookup.match
 
-    def on_booked(self, request: epp.Request, result: epp.SchedulingResult) -> None:
-        match, digests = self._matches[request], self._digests.pop(request)
-        if not digests or self._misses_condition(request, result):
+    def mirror(self, endpoint: epp.Endpoint) -> Mirror:
+        return Mirror(self._cache(endpoint), self._block_tokens)
+
+    def runs(self, request: epp.Request, endpoint: epp.Endpoint) -> list[Run]:
+        """What an endpoint has of the prompt, from its start: tokens, and when they fell idle, if they are idle."""
+        return self._in_tokens(self._tree.runs(self._look_up(request).digests, endpoint))
+
+    def remember_evicted(self) -> None:
+        """For the `setup` of a plugin that reads `last_used` or `released_tokens`."""
+        self._keeps_history = True
+
+    def last_used(self, request: epp.Request) -> list[Run]:
+        """As `runs`, for anywhere in the pool and whether or not evicted since, as it stood before placing."""
+        lookup = self._look_up(request)
+        lease = lookup.in_history
+        return self._in_tokens(lease.found if lease else self._mirrors.history.runs(lookup.digests, None))
+
+    @property
+    def released_tokens(self) -> float:
+        """A running total of the prompts that have lost their last request, and of answers."""
+        return self._mirrors.released_blocks * self._block_tokens
+
+    def on_placed(self, request: epp.Request, placement: Placement) -> None:
+        match, lookup = self.match(request), self._lookups[request]
+        if lookup.source and isinstance(match.held, Holders) and request.result:
+            match.held.pin(chain.from_iterable(request.result.picks.values()))
+        lookup.source = None
+        if placement.stage not in CACHING_STAGES or not lookup.digests or not request.does_inference:
             return
-        endpoint = result.endpoint
-        self._hit_ratio.observe(match.ratio(endpoint))
-        self._hit_bytes.observe(match.cached_tokens(endpoint) * BYTES_PER_TOKEN)
-        for profile, picks in result.picks.items():
-            if profile in (result.primary, "prefill"):
-                self._insert(digests, picks[0])
-                if self.sharing and len(self._updates) < _MAX_UNSENT_UPDATES:
-                    self._updates.append((picks[0].address, digests))
+        lease = self._leases[placement] = self._tree.lease(lookup.digests, self._cache(placement.endpoint))
+        if placement.stage is Stage.SERVE:
+            if lookup.serving is None:
+                self._hit_ratio.observe(match.ratio(placement.endpoint))
+                self._hit_bytes.observe(match.cached_tokens(placement.endpoint) * BYTES_PER_TOKEN)
+            lookup.serving = lease
+            if self._keeps_history and lookup.in_history is None:
+                lookup.in_history = self._mirrors.history.lease(lookup.digests, self._mirrors.history_cache)
 
     def pre_request(self, request: epp.Request, result: epp.SchedulingResult) -> None:
-        if self._misses_condition(request, result):
+        """`Prefer: if-available` asks to be served only by an endpoint that has some of the prompt cached."""
+        conditional = "prefer" in request.headers and "if-available" in request.headers["prefer"].lower()
+        if conditional and result.endpoint not in self.match(request).held:
             raise epp.Reject("no decode worker has the requested KV cache", 412)
 
+    def on_start(self, request: epp.Request, response: epp.Response) -> None:
+        lookup = self._lookups.get(request)
+        if lookup and lookup.serving and response.outcome is Outcome.SUCCEEDED:
+            self._tree.accept(lookup.serving, self.context.now())
+            self._share(lookup.serving, lookup.digests)
+
+    def on_complete(self, request: epp.Request, response: epp.Response) -> None:
+        if (lookup := self._lookups.get(request)) and request.generates_text:
+            reported = response.usage and response.usage.output_tokens
+            counted = response.chunks if response.is_event_stream else 0
+            lookup.answer_tokens = reported or counted or self.usual_answer_tokens
+
+    def on_released(self, request: epp.Request, placement: Placement, why: Outcome) -> None:
+        if (lease := self._leases.pop(placement)) is None:
+            return
+        lookup, mirrors, now = self._lookups[request], self._mirrors, self.context.now()
+        served = lease.accepted or why is Outcome.SUCCEEDED
+        answer = lookup.answer_tokens / self._block_tokens if served and placement.stage is Stage.SERVE else 0
+        if served and not lease.accepted:
+            self._share(lease, lookup.digests)
+        self._tree.release(lease, now, served, answer)
+        if lookup.in_history and placement.stage is Stage.SERVE and why is not Outcome.FELL_BACK:
+            fell_idle = mirrors.history.release(lookup.in_history, now, served)
+            mirrors.released_blocks += fell_idle + answer if served else 0
+            mirrors.history.forget(mirrors.history_cache, now - HISTORY_SECONDS)
+
     def on_endpoint_removed(self, endpoint: epp.Endpoint) -> None:
-        self._tree.remove(endpoint)
+        self.on_cache_emptied(endpoint)
+        self._mirrors.caches[endpoint].capacity = 0  # Requests that are still there will leave nothing.
+
+    def on_cache_emptied(self, endpoint: epp.Endpoint) -> None:
+        self._tree.forget(self._mirrors.caches[endpoint])
 
     def take_updates(self) -> list[Any]:
         updates, self._updates = self._updates, []
@@ -78,47 +188,48 @@ class ApproxPrefixCacheProducer(PrefixIndex, Booked, epp.PreRequest, PoolObserve
     def apply_updates(self, updates: list[Any], endpoints: Mapping[str, epp.Endpoint]) -> None:
         for address, digests in updates:
             if address in endpoints and isinstance(digests, bytes) and len(digests) % DIGEST_BYTES == 0:
-                self._insert(digests, endpoints[address])
+                lease = self._tree.lease(digests, self._cache(endpoints[address]))
+                self._tree.release(lease, self.context.now(), served=True)
 
-    def _misses_condition(self, request: epp.Request, result: epp.SchedulingResult) -> bool:
-        """`Prefer: if-available` asks to be served only by an endpoint that has some of the prompt cached."""
-        conditional = "prefer" in request.headers and "if-available" in request.headers["prefer"].lower()
-        return conditional and result.endpoint not in self._matches[request].held
+    def _share(self, lease: Lease[epp.Endpoint], digests: bytes) -> None:
+        if self.sharing and len(self._updates) < _MAX_UNSENT_UPDATES:
+            self._updates.append((lease.cache.holder.address, digests))
 
-    def _insert(self, digests: bytes, endpoint: epp.Endpoint) -> None:
-        metrics = endpoint.metrics
+    def _look_up(self, request: epp.Request) -> _Lookup:
+        lookup, source = self._lookups.get(request), (request.prompt, request.target_model)
+        if lookup is None or (lookup.source and lookup.source != source):
+            digests = block_digests(request, self._block_tokens * BYTES_PER_TOKEN, self._max_blocks)
+            lookup = self._lookups[request] = _Lookup(source, digests)
+        return lookup
+
+    def _tokens_a_block(self, request: epp.Request) -> int:
+        """A block is so many bytes, which are more or fewer tokens once a producer has corrected the estimate."""
+        estimate = -(-len(request.prompt) // BYTES_PER_TOKEN)
+        if request.token_counts is None or not estimate:
+            return self._block_tokens
+        return -(-self._block_tokens * request.prompt_tokens // estimate)
+
+    def _in_tokens(self, runs: list[Run]) -> list[Run]:
+        return [(blocks * self._block_tokens, since) for blocks, since in runs]
+
+    def _cache(self, endpoint: epp.Endpoint) -> Cache[epp.Endpoint]:
+        cache, metrics = self._mirrors.caches[endpoint], endpoint.metrics
         if self.params.auto_tune and metrics is not None and metrics.block_count and metrics.block_size:
-            self._capacities[endpoint] = metrics.block_count * metrics.block_size // self._block_tokens
-        capacity = self._capacities.get(endpoint) or self.params.lru_capacity_per_server or 31250
-        self._tree.insert(digests, endpoint, capacity)
+            cache.capacity = metrics.block_count * metrics.block_size // self._block_tokens
+        elif not self.params.auto_tune or not cache.capacity:
+            cache.capacity = self.params.lru_capacity_per_server or 31250
+        return cache
 
-    def _hash(self, request: epp.Request) -> bytes:
-        """A block's place in the tree stands for all that came before it, so digests need no chaining."""
-        prompt, size = request.prompt, self._block_tokens * BYTES_PER_TOKEN
-        if not prompt:
-            return b""
-        whole = min(len(prompt) // size, self._max_blocks)
-        blocks = list(_splitter(size, whole).unpack_from(prompt))
-        if whole < self._max_blocks and len(prompt) > whole * size:
-            blocks.append(prompt[whole * size :])
-        # Engines keep separate caches for each adapter and salt.
-        blocks[0] += repr((request.target_model, request.model_version, request.cache_salt)).encode()
-        return b"".join(map(xxhash.xxh3_64_digest, blocks))
-
-    def _look_up(self, request: epp.Request) -> PrefixMatch:
-        digests = self._digests[request]
-        blocks = len(digests) // DIGEST_BYTES
-        held = self._tree.match(digests)
-        return PrefixMatch(
-            blocks=blocks, block_tokens=self._block_tokens, prompt_tokens=request.prompt_tokens, held=held
-        )
+    def _size(self) -> int:
+        caches = (self._mirrors.caches[endpoint] for endpoint in self.context.endpoints)
+        return sum(cache.leased + cache.idle for cache in caches)
 
     def _declare_metrics(self) -> None:
         metrics, labels, values = self.context.metrics, ("plugin_name", "plugin_type"), (self.name, self.type_name)
         new, old = "llm_d_epp_prefix_indexer_", "inference_extension_prefix_indexer_"
         ratios, sizes = [tenth / 10 for tenth in range(11)], [0, *(2**power for power in range(4, 21))]
         metrics.gauge(
-            f"{new}size", "Blocks in the index.", lambda: [(values, self._tree.blocks)], labels, Legacy(f"{old}size")
+            f"{new}size", "Blocks in the index.", lambda: [(values, self._size())], labels, Legacy(f"{old}size")
         )
         self._hit_ratio = metrics.histogram(
             f"{new}hit_ratio", "Share of the prompt that the pick holds.", ratios, labels, Legacy(f"{old}hit_ratio")
@@ -126,9 +237,3 @@ class ApproxPrefixCacheProducer(PrefixIndex, Booked, epp.PreRequest, PoolObserve
         self._hit_bytes = metrics.histogram(
             f"{new}hit_bytes", "Bytes of the prompt that the pick holds.", sizes, labels, Legacy(f"{old}hit_bytes")
         )[values]
-
-
-@lru_cache(maxsize=128)
-def _splitter(size: int, count: int) -> struct.Struct:
-    """Cuts blocks in C, several times faster than slicing in a loop."""
-    return struct.Struct(f"{size}s" * count)

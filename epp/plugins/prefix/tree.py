@@ -1,151 +1,282 @@
-"""Which endpoint holds which prompt prefix: a radix tree over block digests, with an LRU for each endpoint.
+"""Which endpoint holds which prompt prefix: a radix tree over block digests, with a mirror of each one's cache.
 
 A node is a run of blocks, so a long prompt costs eight bytes a block and a few comparisons, not an entry a block.
-Each endpoint remembers the nodes at which its prompts end, oldest first. A node is held for as long as one of those
-ends lies at or below it.
+
+The mirror works as an engine's cache does. A request takes a *lease* on its prompt's blocks, which then match but
+displace nothing. Once the server accepts the request, the blocks are *kept*, and count against the capacity. When it
+ends they fall idle, and the longest idle are evicted first, from the tail of their prompt. A lease that was never
+accepted leaves the mirror exactly as it found it.
 """
 
-from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+import heapq
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Iterator, Mapping
+from operator import itemgetter
 from typing import Generic, TypeVar
+
+from epp.plugins.prefix.holders import Holders
 
 DIGEST_BYTES = 8
 MAX_PROMPTS_PER_HOLDER = 2048
 """Bounds the nodes, which tiny prompts would otherwise make one of for each block."""
 
+_FEW_HOLDERS = 32
+_LEAST_ANSWER_BLOCKS = 4
+
 H = TypeVar("H", bound=Hashable)
+Run = tuple[int, float | None]
+"""Some blocks in a row, and when they fell idle; None while a request is using them."""
 
 
 class _Node(Generic[H]):
-    __slots__ = ("children", "ends_below", "parent", "run")
+    __slots__ = ("children", "holders", "kept", "parent", "run")
 
     def __init__(self, run: bytes, parent: "_Node[H] | None") -> None:
         self.run = run
         self.parent = parent
         self.children: dict[bytes, _Node[H]] = {}
-        self.ends_below: dict[H, int] = {}
+        self.holders: dict[H, int] = {}
+        """The leases of each holder that has the node, which may be none."""
+        self.kept: dict[H, _Prompt[H]] = {}
+        """The latest accepted prompt through the node, with which it will be evicted."""
 
 
-class _Cache(Generic[H]):
-    __slots__ = ("ends", "size")
+class _Prompt(Generic[H]):
+    """An accepted prompt. It keeps the nodes from `end` upwards, as far as one that a later prompt has taken over."""
 
-    def __init__(self) -> None:
-        self.ends: OrderedDict[_Node[H], None] = OrderedDict()
-        self.size = 0
+    __slots__ = ("end", "idle", "since")
+
+    def __init__(self, end: _Node[H], since: float) -> None:
+        self.end = end
+        self.since = since
+        self.idle = 0
+
+
+class Cache(Generic[H]):
+    """One holder's mirror. Sizes are in blocks."""
+
+    __slots__ = ("answers", "capacity", "holder", "idle", "kept", "leased", "max_prompts", "prompts", "unmatchable")
+
+    def __init__(self, holder: H, capacity: int, max_prompts: int = 0) -> None:
+        self.holder = holder
+        self.capacity = capacity
+        self.max_prompts = max_prompts or MAX_PROMPTS_PER_HOLDER
+        self.prompts: OrderedDict[_Prompt[H], None] = OrderedDict()
+        """Those whose requests have ended, oldest first."""
+        self.answers: deque[list[float]] = deque()
+        """When each ended, and its size. They take room, and nothing can match them."""
+        self.kept = self.leased = self.idle = 0
+        self.unmatchable = 0.0
+
+    def by_age(self) -> Iterator[tuple[float, float]]:
+        """When each idle part fell idle, and its size, in the order of eviction."""
+        prompts = ((prompt.since, float(prompt.idle)) for prompt in self.prompts if prompt.idle)
+        answers = ((since, blocks) for since, blocks in self.answers)
+        return heapq.merge(answers, prompts, key=itemgetter(0))
+
+
+class Lease(Generic[H]):
+    """A running request's hold on its prompt."""
+
+    __slots__ = ("accepted", "cache", "end", "found")
+
+    def __init__(self, cache: Cache[H], end: _Node[H], found: list[Run]) -> None:
+        self.cache = cache
+        self.end = end
+        self.found = found
+        """What the holder had of the prompt already, from its start."""
+        self.accepted = False
 
 
 class PrefixTree(Generic[H]):
     def __init__(self) -> None:
         self._root: _Node[H] = _Node(b"", None)
-        self._caches: dict[H, _Cache[H]] = {}
+        self.version = 0
+        """Changes whenever a match may."""
 
-    @property
-    def blocks(self) -> int:
-        """Summed over holders."""
-        return sum(cache.size for cache in self._caches.values()) // DIGEST_BYTES
-
-    def match(self, digests: bytes) -> dict[H, int]:
+    def match(self, digests: bytes) -> Mapping[H, int]:
         """How many leading blocks each holder has. Those with none are left out."""
-        matched: dict[H, int] = {}
-        above, above_blocks = self._root, 0
-        for node, _, position in self._walk(digests):
-            if len(node.ends_below) != len(above.ends_below):
-                matched.update(dict.fromkeys(above.ends_below, above_blocks))
-            above, above_blocks = node, position // DIGEST_BYTES
-        matched.update(dict.fromkeys(above.ends_below, above_blocks))
-        return matched
+        few: dict[H, int] = {}
+        many: list[tuple[Mapping[H, int], int]] = []
+        below = 0
+        for node, _, position in reversed(self._walk(digests)):
+            if len(node.holders) > _FEW_HOLDERS and len(node.holders) != below:
+                many.append((node.holders, position // DIGEST_BYTES))
+            elif len(node.holders) != below:
+                few = dict.fromkeys(node.holders, position // DIGEST_BYTES) | few
+            below = len(node.holders)
+        return Holders(few, many) if many else few
 
-    def insert(self, digests: bytes, holder: H, capacity_blocks: int) -> None:
-        digests = digests[: capacity_blocks * DIGEST_BYTES]
-        if not digests:
-            return
-        cache = self._caches.get(holder) or self._caches.setdefault(holder, _Cache())
+    def runs(self, digests: bytes, holder: H) -> list[Run]:
+        """What one holder has of a prompt, from its start."""
+        path = self._walk(digests)
+        return [_run(node, holder, shared) for node, shared, _ in path if holder in node.holders]
+
+    def lease(self, digests: bytes, cache: Cache[H]) -> Lease[H]:
+        """Holds a prompt for a request, or as much of it as the cache could."""
+        self.version += 1
+        digests = digests[: cache.capacity * DIGEST_BYTES]
         end, position = self._root, 0
-        for node, shared, position in list(self._walk(digests)):  # noqa: B007 - the last position is used below.
+        for node, shared, position in self._walk(digests):  # noqa: B007 - the last position is used below.
             end = self._split(node, shared) if shared < len(node.run) else node
         if position < len(digests):
             leaf = _Node(digests[position:], end)
             end.children[leaf.run[:DIGEST_BYTES]] = leaf
             end = leaf
-        self._hold(end, holder, cache)
-        cache.ends.move_to_end(end)
-        while len(cache.ends) > MAX_PROMPTS_PER_HOLDER:
-            self._release(next(iter(cache.ends)), holder, cache)
-        while (excess := cache.size - capacity_blocks * DIGEST_BYTES) > 0:
-            self._trim_oldest(holder, cache, excess)
+        return self._lease(end, cache)
 
-    def remove(self, holder: H) -> None:
-        if cache := self._caches.pop(holder, None):
-            for end in list(cache.ends):
-                self._release(end, holder, cache)
+    def accept(self, lease: Lease[H], now: float) -> None:
+        """The server has taken the request, so its prompt displaces others."""
+        if not lease.accepted:
+            lease.accepted = True
+            self._keep(lease, now)
+            self._evict(lease.cache)
 
-    def _walk(self, digests: bytes) -> Iterator[tuple[_Node[H], int, int]]:
-        """Yields each node on the path, the bytes of it that are shared, and the position reached."""
-        node, position = self._root, 0
+    def release(self, lease: Lease[H], now: float, served: bool, answer_blocks: float = 0) -> int:
+        """Returns how many blocks fell idle."""
+        self.version += 1
+        cache, node, holder, fell_idle = lease.cache, lease.end, lease.cache.holder, 0
+        if served or lease.accepted:
+            prompt = self._keep(lease, now)
+            if node is not self._root:
+                cache.prompts[prompt] = None
+            self._add_answer(cache, answer_blocks, now)
+        while (parent := node.parent) is not None:
+            node.holders[holder] -= 1
+            if not node.holders[holder]:
+                blocks = len(node.run) // DIGEST_BYTES
+                cache.leased -= blocks
+                if keeper := node.kept.get(holder):
+                    keeper.idle += blocks
+                    fell_idle += blocks
+                else:
+                    self._leave(node, holder)
+            self._merge_down(node)
+            node = parent
+        cache.idle += fell_idle
+        self._evict(cache)
+        return fell_idle
+
+    def forget(self, cache: Cache[H], until: float = float("inf")) -> None:
+        """Evicts all that fell idle at or before a time."""
+        while cache.prompts and (oldest := next(iter(cache.prompts))).since <= until:
+            self._trim(cache, oldest, cache.kept)
+        while cache.answers and cache.answers[0][0] <= until:
+            cache.unmatchable -= cache.answers.popleft()[1]
+
+    def _walk(self, digests: bytes) -> list[tuple[_Node[H], int, int]]:
+        """Each node on the path, the bytes of it that are shared, and the position reached."""
+        path, node, position = [], self._root, 0
         while child := node.children.get(digests[position : position + DIGEST_BYTES]):
             whole = digests.startswith(child.run, position)
             shared = len(child.run) if whole else _shared_bytes(child.run, digests, position)
             position += shared
-            yield child, shared, position
+            path.append((child, shared, position))
             if not whole:
-                return
+                break
             node = child
+        return path
 
     def _split(self, node: _Node[H], at: int) -> _Node[H]:
-        """Returns the upper part. `node` stays the lower one, so the ends that name it stay true."""
+        """Returns the upper part. `node` stays the lower one, so the leases and prompts that end there stay true."""
         assert node.parent is not None
         upper = _Node(node.run[:at], node.parent)
-        upper.ends_below = dict(node.ends_below)
+        upper.holders, upper.kept = dict(node.holders), dict(node.kept)
         node.parent.children[upper.run[:DIGEST_BYTES]] = upper
         node.run, node.parent = node.run[at:], upper
         upper.children[node.run[:DIGEST_BYTES]] = node
         return upper
 
-    def _hold(self, end: _Node[H], holder: H, cache: _Cache[H]) -> None:
-        if end in cache.ends:
-            return
-        cache.ends[end] = None
-        node = end
+    def _lease(self, end: _Node[H], cache: Cache[H]) -> Lease[H]:
+        node, holder, found = end, cache.holder, []
         while node.parent is not None:
-            count = node.ends_below.get(holder, 0)
-            node.ends_below[holder] = count + 1
-            if not count:
-                cache.size += len(node.run)
+            leases, blocks = node.holders.get(holder), len(node.run) // DIGEST_BYTES
+            if leases is not None:
+                found.append(_run(node, holder, len(node.run)))
+            if leases == 0:
+                node.kept[holder].idle -= blocks
+                cache.idle -= blocks
+            if not leases:
+                cache.leased += blocks
+            node.holders[holder] = (leases or 0) + 1
             node = node.parent
+        return Lease(cache, end, found[::-1])
 
-    def _release(self, end: _Node[H], holder: H, cache: _Cache[H]) -> None:
-        del cache.ends[end]
-        node = end
-        while (parent := node.parent) is not None:
-            node.ends_below[holder] -= 1
-            if not node.ends_below[holder]:
-                del node.ends_below[holder]
-                cache.size -= len(node.run)
-                if not node.ends_below:
-                    del parent.children[node.run[:DIGEST_BYTES]]
-            if len(node.children) == 1 and node.ends_below:
-                self._merge_down(node)
+    def _keep(self, lease: Lease[H], now: float) -> _Prompt[H]:
+        cache, node, holder, prompt = lease.cache, lease.end, lease.cache.holder, _Prompt(lease.end, now)
+        while node.parent is not None:
+            earlier = node.kept.get(holder)
+            if earlier is None:
+                cache.kept += len(node.run) // DIGEST_BYTES
+            elif earlier.end is node:
+                cache.prompts.pop(earlier, None)
+            node.kept[holder] = prompt
+            node = node.parent
+        return prompt
+
+    def _add_answer(self, cache: Cache[H], blocks: float, now: float) -> None:
+        cache.unmatchable += blocks
+        if cache.answers and cache.answers[-1][1] < _LEAST_ANSWER_BLOCKS:  # Bounds their number.
+            blocks += cache.answers.pop()[1]
+        if blocks:
+            cache.answers.append([now, blocks])
+
+    def _evict(self, cache: Cache[H]) -> None:
+        while len(cache.prompts) > cache.max_prompts:
+            self._trim(cache, next(iter(cache.prompts)), cache.kept)
+        while (excess := int(cache.kept + cache.unmatchable - cache.capacity)) > 0:
+            oldest = next(iter(cache.prompts), None)
+            if cache.answers and (oldest is None or cache.answers[0][0] <= oldest.since):
+                answer = cache.answers[0]
+                cache.unmatchable -= min(excess, answer[1])
+                answer[1] -= excess
+                if answer[1] <= 0:
+                    cache.answers.popleft()
+            elif oldest is not None:
+                self._trim(cache, oldest, excess)
+            else:
+                return
+
+    def _trim(self, cache: Cache[H], prompt: _Prompt[H], blocks: int) -> None:
+        """Evicts so many blocks from a prompt's tail, or all that it keeps."""
+        self.version += 1
+        holder, node = cache.holder, prompt.end
+        while blocks and node.kept.get(holder) is prompt:
+            if len(node.run) > blocks * DIGEST_BYTES:
+                self._split(node, len(node.run) - blocks * DIGEST_BYTES)
+            size, parent = len(node.run) // DIGEST_BYTES, node.parent
+            assert parent is not None
+            del node.kept[holder]
+            cache.kept -= size
+            blocks -= size
+            if not node.holders[holder]:
+                prompt.idle -= size
+                cache.idle -= size
+                self._leave(node, holder)
+            self._merge_down(node)
             node = parent
+        prompt.end = node
+        if node.kept.get(holder) is not prompt:
+            del cache.prompts[prompt]
+            self._merge_down(node)
+
+    def _leave(self, node: _Node[H], holder: H) -> None:
+        assert node.parent is not None
+        del node.holders[holder]
+        if not node.holders:
+            del node.parent.children[node.run[:DIGEST_BYTES]]
 
     def _merge_down(self, node: _Node[H]) -> None:
-        """Joins a node that no prompt ends or forks at any more to its child, so that old splits do not pile up."""
-        (child,) = node.children.values()
-        if node.parent is not None and child.ends_below == node.ends_below:
-            child.run, child.parent = node.run + child.run, node.parent
-            node.parent.children[child.run[:DIGEST_BYTES]] = child
+        """Joins a node that nothing ends or forks at any more to its child, so that old splits do not pile up."""
+        if len(node.children) == 1 and node.parent is not None:
+            (child,) = node.children.values()
+            if child.kept == node.kept and child.holders == node.holders:
+                child.run, child.parent = node.run + child.run, node.parent
+                node.parent.children[child.run[:DIGEST_BYTES]] = child
 
-    def _trim_oldest(self, holder: H, cache: _Cache[H], excess: int) -> None:
-        """Evicts from the tail of the oldest prompt, as an engine does."""
-        oldest = node = next(iter(cache.ends))
-        while node.parent is not None and node.ends_below[holder] == 1:
-            if len(node.run) > excess:
-                kept = self._split(node, len(node.run) - excess) if excess else node
-                self._hold(kept, holder, cache)
-                cache.ends.move_to_end(kept, last=False)
-                break
-            excess -= len(node.run)
-            node = node.parent
-        self._release(oldest, holder, cache)
+
+def _run(node: _Node[H], holder: H, size: int) -> Run:
+    return size // DIGEST_BYTES, None if node.holders[holder] else node.kept[holder].since
 
 
 def _shared_bytes(run: bytes, digests: bytes, position: int) -> int:

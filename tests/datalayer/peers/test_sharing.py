@@ -54,7 +54,9 @@ class Replica:
 
     def send(self, seed):
         prompt = random.Random(seed).randbytes(1000).hex()
-        return route(self.director, {"model": "m", "prompt": prompt})
+        exchange = route(self.director, {"model": "m", "prompt": prompt})
+        self.director.responses.headers(exchange, {":status": "200"}, bodies_on=False)
+        return exchange
 
     def say(self, *notes):
         self.notes.unsent += [[note] for note in notes]
