@@ -32,6 +32,10 @@ class Speed:
     """Beside a typical endpoint of the pool: 0.5 is half as fast."""
     kv_tokens: int | None
     """The KV cache's capacity, where it is known."""
+    slots: int | None = None
+    """The most requests that it runs at once, where that has been seen to hold up a queue."""
+    stall_share: float = 1.0
+    """The share of a prefill's time for which the other requests stand still."""
 
 
 class Forecaster(Plugin):

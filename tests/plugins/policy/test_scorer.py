@@ -9,6 +9,7 @@ from random import Random
 import pytest
 
 import epp
+from epp.experimental import Stage
 from epp.plugins.policy.scorer import MarginalCostScorer
 from epp.testing import make_endpoint, make_plugin, make_request
 from tests.harness.inprocess import make_director, make_endpoints, route
@@ -53,11 +54,11 @@ class Rig:
     def scrape(self, pod, metrics):
         self.director.pool.record_metrics(pod, metrics, self.now)
 
-    def scores(self, request, profile="default"):
+    def scores(self, request, stage=Stage.SERVE):
         """From the scorer itself, so that ejection has no say."""
         [scorer] = (plugin for plugin in self.director.plugins.all if isinstance(plugin, MarginalCostScorer))
         parsed = make_request(request["body"], path=request.get("path", "/v1/completions"))
-        parsed.profile = profile
+        parsed.stage = stage
         return scorer.score(parsed, self.pods)
 
     def serve(self, make, seconds, rounds=40, **outcomes):
@@ -211,6 +212,7 @@ def test_load_follows_a_fallback_and_leaves_nothing_behind():
     rig.director.responses.headers(exchange, STREAM, fallback.address, bodies_on=False)
     assert rig.scores(completion())[0] == 1 > rig.scores(completion())[1]
     rig.director.close(exchange)
+    rig.now += 10  # Until then the failure counts against the pick.
     assert rig.scores(completion()) == [1, 1]
 
 
@@ -251,15 +253,13 @@ def test_prefill_is_booked_on_the_pod_that_does_it_whatever_its_profile_is_calle
 
     # The decode pod has the long context to carry, but no prefill to wait for.
     index = rig.pods.index(long.response.endpoint)
-    before = rig.scores(completion(), "decode")
+    before = rig.scores(completion())
     rig.now += 60
-    assert before[index] / max(before[2:]) == pytest.approx(
-        (after := rig.scores(completion(), "decode"))[index] / max(after[2:])
-    )
+    assert before[index] / max(before[2:]) == pytest.approx((after := rig.scores(completion()))[index] / max(after[2:]))
 
     for exchange in (long, *shorts):
         rig.director.responses.headers(exchange, STREAM, bodies_on=False)
-    assert rig.scores(completion(), first_stage)[:2] == [1, 1]
+    assert rig.scores(completion(), Stage.PREFILL)[:2] == [1, 1]
 
 
 @pytest.mark.parametrize("value", [0, -1, 1e300])

@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from epp.plugins.policy.pace import StepModel, Work
+from epp.plugins.policy.speeds import StepModel, Work
 from epp.testing import make_endpoint
 
 
@@ -22,8 +22,8 @@ def test_prices_and_slowness_are_learned_on_any_hardware(truth, prefill, context
         for pod, factor in slowness.items():
             work = Work(50, 50 * random.uniform(0, prefill), 50 * random.uniform(0, context))
             model.observe(pod, work, work.cost(truth) * factor * random.lognormvariate(0, 0.05), second)
-    assert [price * model.typical for price in model.prices] == pytest.approx(list(truth), rel=0.15)
-    assert [value / model.typical for value in model.unusual.values()] == [pytest.approx(2.5, rel=0.05)]
+    assert [price * model.typical for price in model.prices[:3]] == pytest.approx(truth[:3], rel=0.15)
+    assert [value / model.typical for value in model.unusual(200).values()] == [pytest.approx(2.5, rel=0.05)]
 
 
 def test_one_hung_request_does_not_condemn_a_pod():
@@ -31,4 +31,4 @@ def test_one_hung_request_does_not_condemn_a_pod():
     for tick in range(400):
         for pod in pods:
             model.observe(pod, Work(10), 3600 if (tick, pod) == (380, pods[1]) else 0.15, tick / 10)
-    assert not model.unusual
+    assert not model.unusual(40)

@@ -1,0 +1,173 @@
+"""The fleet model as a plugin: it keeps the books as requests come and go, and answers other plugins' questions."""
+
+from collections.abc import Sequence
+
+import epp
+from epp.experimental import (
+    Bookkeeper,
+    Costs,
+    Forecast,
+    Forecaster,
+    Outcome,
+    Placement,
+    PoolObserver,
+    ResponseStart,
+    Speed,
+    Stage,
+)
+from epp.plugins.policy.costs import prefill_costs, serving_costs
+from epp.plugins.policy.fleet import Fleet
+from epp.plugins.policy.ledger import Booking, context_weight
+from epp.plugins.prefix.reader import ReadsPrefixes
+
+_ERROR_BOUNDS = (0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 1, 2, 5)
+_FAILURES = (Outcome.SERVER_ERROR, Outcome.CLIENT_ERROR, Outcome.FELL_BACK)
+
+
+class FleetModel(ReadsPrefixes, Forecaster, Bookkeeper, ResponseStart, epp.ResponseComplete, PoolObserver):
+    """Learns each endpoint's speed and capacity, and forecasts in seconds what a request would meet there.
+
+    The plugins that need it add it themselves.
+    """
+
+    type_name = "fleet-model"
+
+    def setup(self) -> None:
+        super().setup()
+        self.fleet = self.context.keep(("fleet-model", self.name), Fleet)
+        self.bookings: epp.Slot[Booking] = epp.Slot()
+        """By placement. The serving one is also filed under its request."""
+        self._loads_at_start: epp.Slot[float] = epp.Slot()
+        about = "How far forecasts were from the times then measured, as a share of the latter."
+        self._errors = self.context.metrics.histogram("epp_forecast_error_ratio", about, _ERROR_BOUNDS, ("figure",))
+
+    def forecast(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> list[Forecast]:
+        if not has_prompt(request):
+            return [Forecast(wait, 0.0) for wait in self.waits(request, endpoints)]
+        costs = self.costs(request, endpoints, request.stage)
+        return [costs.forecast(position) for position in range(len(endpoints))]
+
+    def speed(self, endpoint: epp.Endpoint) -> Speed | None:
+        return self.fleet.speed(endpoint, self.context.now())
+
+    def costs(self, request: epp.Request, endpoints: Sequence[epp.Endpoint], stage: Stage) -> Costs:
+        """What a request with a prompt would cost on each endpoint."""
+        fleet, now = self.fleet, self.context.now()
+        ledgers, uncached = fleet.ledgers_of(endpoints), self.uncached_tokens(request, endpoints)
+        if stage in (Stage.PREFILL, Stage.ENCODE):
+            return prefill_costs(fleet, ledgers, uncached, request.prompt_tokens, now)
+        output = fleet.traffic.expected_output(request)
+        return serving_costs(fleet, ledgers, uncached, request.prompt_tokens, output, now)
+
+    def waits(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> list[float]:
+        """What a request with no prompt would cost on each endpoint."""
+        return self.fleet.service_times.waits(request, self.fleet.ledgers_of(endpoints), self.context.now())
+
+    def uncached_tokens(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> list[int]:
+        """What each endpoint would prefill. Never 0: a server computes the last token even of a prompt it holds."""
+        match, prompt, prices = self.prefixes.match(request), request.prompt_tokens, self.fleet.speeds.prices
+        held, size = match.held, match.block_tokens
+        if not held:
+            return [prompt] * len(endpoints)
+        # A hit that saves less than a step is not worth any crowding.
+        least = prices.steps / prices.prefill_tokens / size
+        blocks = [held.get(endpoint, 0) for endpoint in endpoints]
+        return [max(1, prompt - count * size) if count > least else prompt for count in blocks]
+
+    def on_placed(self, request: epp.Request, placement: Placement) -> None:
+        fleet, endpoint, prompt = self.fleet, placement.endpoint, request.prompt_tokens
+        if not has_prompt(request):
+            if placement.stage is Stage.SERVE:
+                self._loads_at_start[request] = endpoint.load
+            return
+        now, ledger = self.context.now(), fleet.ledgers[endpoint]
+        tokens = max(1, prompt - self.prefixes.match(request).cached_tokens(endpoint))
+        if placement.stage is Stage.PREFILL:
+            self.bookings[placement] = ledger.book(now, tokens, prompt, 0, tokens)
+        elif placement.stage is Stage.SERVE:
+            output, split = fleet.traffic.expected_output(request), _is_split(request)
+            context = context_weight(prompt, output)
+            booking = ledger.book(now, 0 if split else tokens, prompt, context, tokens + int(output))
+            self.bookings[placement] = self.bookings[request] = booking
+            fleet.traffic.saw_prompt(prompt, tokens, split)
+            all_requests = max(1, endpoint.in_flight) / len(ledger.bookings)  # Other replicas prefill as much as we.
+            stall = booking.prefill_work * ledger.timings(now)[1] * all_requests
+            fleet.traffic.saw_stall(stall / max(1, len(self.context.endpoints)), now)
+            fleet.speeds.review(now)
+
+    def on_start(self, request: epp.Request, response: epp.Response) -> None:
+        booking = self.bookings.get(request)
+        if booking is not None and _shows_first_token(request, response) and response.outcome is Outcome.SUCCEEDED:
+            booking.ledger.saw_first_token(booking, self.context.now())
+
+    def on_complete(self, request: epp.Request, response: epp.Response) -> None:
+        # A failure or a disconnect ends early, and a fallback starts late: neither says how fast the endpoint is.
+        if response.outcome is not Outcome.SUCCEEDED or response.endpoint is not response.result.endpoint:
+            return
+        fleet, now = self.fleet, self.context.now()
+        if (booking := self.bookings.get(request)) is not None:
+            self._learn_from_answer(request, response, booking, now)
+        elif (load := self._loads_at_start.get(request)) is not None and request.does_inference:
+            fleet.service_times.observe(request, response.endpoint, load, now - response.routed_at, now)
+
+    def on_released(self, request: epp.Request, placement: Placement, why: Outcome) -> None:
+        fleet, endpoint, now = self.fleet, placement.endpoint, self.context.now()
+        if (booking := self.bookings.pop(placement)) is not None:
+            booking.ledger.release(booking, now)
+        if not request.does_inference or placement.stage is Stage.NONE or not (ledger := fleet.ledgers.get(endpoint)):
+            return
+        if why is Outcome.SUCCEEDED:
+            ledger.failures = 0.0
+            if placement.stage is Stage.SERVE:
+                fleet.traffic.saw_success(max(1e-3, now - placement.placed_at))
+        elif why in _FAILURES:
+            ledger.saw_failure(now)
+
+    def on_scraped(self, endpoint: epp.Endpoint) -> None:
+        self.fleet.ledgers[endpoint].read_metrics()
+
+    def on_endpoint_removed(self, endpoint: epp.Endpoint) -> None:
+        self.fleet.ledgers.pop(endpoint)  # Each holds the other, and would wait for a full garbage collection.
+
+    def _learn_from_answer(self, request: epp.Request, response: epp.Response, booking: Booking, now: float) -> None:
+        """It needs usage, or at least a stream whose events can be counted."""
+        fleet, streamed = self.fleet, _shows_first_token(request, response) and response.chunks > 1
+        output = (response.usage and response.usage.output_tokens) or (response.chunks if streamed else 0)
+        if not output:
+            return
+        split = _is_split(request)
+        if streamed and not split and fleet.speeds.samples:
+            self._record_error("first_token", booking.forecast[0], booking.first_token_at - response.routed_at)
+            self._record_error("token", booking.forecast[1], (now - booking.first_token_at) / max(1, output - 1))
+        if not booking.ledger.is_metered and fleet.speeds.wants(response.endpoint, now):
+            fleet.traffic.saw_answers(output)
+            if not split:
+                fleet.learn_from_response(booking, response, request.prompt_tokens, output, streamed, now)
+
+    def _record_error(self, figure: str, forecast: float, measured: float) -> None:
+        if measured > 0:
+            self._errors[figure,].observe(abs(forecast - measured) / measured)
+
+
+class UsesFleetModel(ReadsPrefixes):
+    """The base of built-ins that ask the fleet model."""
+
+    def setup(self) -> None:
+        super().setup()
+        named = self.params.model_dump(include={"prefix_match_info_producer_name"}, exclude_unset=True)
+        self.model = self.context.require(FleetModel, **named)
+
+
+def has_prompt(request: epp.Request) -> bool:
+    """Whether a language model will prefill the request, so that its tokens tell what it costs."""
+    return request.prompt_tokens > 0 and (request.generates_text or request.operation == "embedding")
+
+
+def _is_split(request: epp.Request) -> bool:
+    result = request.result
+    return result is not None and any(result.stages.get(profile) is Stage.PREFILL for profile in result.picks)
+
+
+def _shows_first_token(request: epp.Request, response: epp.Response) -> bool:
+    """The Responses API opens its stream with events that come before any work."""
+    return response.first_chunk_at is not None and response.is_event_stream and request.operation != "response"
