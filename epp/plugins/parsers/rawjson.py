@@ -12,6 +12,7 @@ import msgspec
 import epp
 from epp.experimental import Limits, give_way
 from epp.plugins.parsers import punctuation
+from epp.plugins.parsers.splicing import splice
 
 T = TypeVar("T")
 Fields = Mapping[str, msgspec.Raw]
@@ -105,16 +106,6 @@ def set_field(body: bytes, name: str, value: object) -> bytes:
         return splice(body, edits)
     opening = body.index(b"{") + 1
     return splice(body, [(slice(opening, opening), b'"%b":%b%b' % (name.encode(), encoded, b"," if found else b""))])
-
-
-def splice(data: bytes, edits: Iterable[tuple[slice, bytes]]) -> bytes:
-    """`edits` are in order, and do not overlap."""
-    view, position = memoryview(data), 0
-    pieces: list[bytes | memoryview] = []
-    for span, replacement in edits:
-        pieces += view[position : span.start], replacement
-        position = span.stop
-    return b"".join([*pieces, view[position:]])
 
 
 def _read_short_strict_object(body: bytes) -> Fields | None:

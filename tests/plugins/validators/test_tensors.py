@@ -55,6 +55,7 @@ def director():
     [
         ([2, 2], [1, 2, 3, 4]),
         ([2, 2], [[1, 2], [3, 4]]),
+        ([1, 2, 2], [[1, 2], [3, 4]]),
         ([0], []),
         ([2, 0], [[], []]),
         ([], [1]),
@@ -128,6 +129,12 @@ def test_raw_data_is_counted(director, faulty, cause):
         *((infer(tensor(shape=shape)), "invalid shape") for shape in ("-1", None, 1, [1.0], ["1"], [[1]], [True])),
         (infer(tensor(datatype="BYTES", data="a")), "not a JSON array"),
         (infer(tensor(data=None)), "has no data"),
+        *(
+            (infer(tensor(shape=[2, 2], data=data)), "ragged")
+            for data in ([[1], [2, 3, 4]], [[1, 2], 3, 4], [1, 2, [3, 4]], [[1, 2], [3, [4]]], [[1, 2, 3, 4], []])
+        ),
+        pytest.param(infer(tensor(shape=[2, 2000], data=[[1] * 1999, [2] * 2001])), "ragged", id="long and ragged"),
+        (infer(tensor(shape=[3, 2], data=[[1, 2, 3], [4, 5, 6]])), "nested as [2, 3]"),
         (infer(tensor(), tensor()), "is given twice"),
         (infer(tensor(parameters={"binary_data_size": 0})), "both JSON data and binary data"),
         (infer(tensor(data=None, parameters={"binary_data_size": 4})), "does not fit the 0 bytes"),

@@ -7,8 +7,9 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from epp.experimental import give_way
-from epp.plugins.parsers import punctuation, rawjson
+from epp.plugins.parsers import punctuation
 from epp.plugins.parsers.oip.payload import MAX_TENSORS
+from epp.plugins.parsers.splicing import splice
 
 LONG_ARRAY_BYTES = 4096
 
@@ -24,7 +25,8 @@ _FIRST_SCALAR = re.compile(rb'[\s\[]*+("(?:[^"\\]++|\\.)*+"|[^\s,\]]*+)')
 
 class Count(NamedTuple):
     elements: int
-    nested: bool
+    nesting: tuple[int, ...] | None
+    """The length of the arrays at each level, outermost first. None if they are ragged."""
 
 
 def count(array: bytes, spend: Callable[[int], None]) -> Count:
@@ -48,7 +50,27 @@ def _count(array: bytes | memoryview, marks: bytes, commas: int) -> Count:
     empty = 0
     if (not commas or nested) and b"[]" in marks:  # Punctuation alone does not tell `[]` from `[1]`.
         empty = _without_objects(punctuation.outside_strings(bytes(array), _WHITESPACE, b"0"), b"0").count(b"[]")
-    return Count(commas + 1 - empty, nested)
+    elements = commas + 1 - empty
+    nesting = _nesting(marks) if nested else (commas + 1,)
+    if nesting is None or not empty:
+        return Count(elements, nesting)
+    return Count(elements, None if elements else (*nesting[:-1], 0))
+
+
+def _nesting(marks: bytes) -> tuple[int, ...] | None:
+    """Works outwards from the first innermost array. At each level, an array must be its first item repeated."""
+    depth = len(marks) - len(marks.lstrip(b"["))
+    item, lengths = b"", []
+    for level in range(1, depth + 1):
+        start = depth - level
+        stop = marks.find(b"]" * level, start) + level
+        length = (stop - start - 1) // (len(item) + 1)
+        item = b"[%b%b]" % ((item + b",") * (length - 1), item)
+        if length < 1 or not marks.startswith(item, start):
+            return None
+        lengths.append(length)
+        punctuation.passed_over(len(item))
+    return tuple(reversed(lengths))
 
 
 def _without_objects(text: bytes, stand_in: bytes = b"") -> bytes:
@@ -116,7 +138,7 @@ class Outline:
         if spans:
             # A tensor's data is three levels down.
             punctuation.check_depth(b"[[[%b]]]" % b"".join(nestings), max_depth)
-            self.text = rawjson.splice(original, [(span, b"[]") for span in spans])
+            self.text = splice(original, [(span, b"[]") for span in spans])
             self._shifts += accumulate(span.stop - span.start - 2 for span in spans)
             self._starts = [span.start - shift for span, shift in zip(spans, self._shifts, strict=False)]
             self._counts = dict(zip(self._starts, counts, strict=True))

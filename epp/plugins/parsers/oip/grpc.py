@@ -6,7 +6,7 @@ from typing import Any
 
 import epp
 from epp.experimental import Limits, give_way
-from epp.plugins.parsers import compression, punctuation, rawjson
+from epp.plugins.parsers import compression, punctuation
 from epp.plugins.parsers.oip import wire
 from epp.plugins.parsers.oip.payload import (
     MAX_NAME_LENGTH,
@@ -19,6 +19,7 @@ from epp.plugins.parsers.oip.payload import (
 )
 from epp.plugins.parsers.oip.routes import Body
 from epp.plugins.parsers.oip.wire import PREFIX_BYTES, VARINT, Field, tag
+from epp.plugins.parsers.splicing import splice
 
 # ModelInferRequest. The other requests that name a model share its first two fields.
 _MODEL, _VERSION, _PARAMETERS, _INPUTS, _RAW_CONTENTS = tag(1), tag(2), tag(4), tag(5), tag(7)
@@ -175,7 +176,7 @@ def _open(request: epp.Request, limits: Limits) -> tuple[bytes, int]:
 
 
 def _splice(request: epp.Request, data: bytes, start: int, edits: list[tuple[slice, bytes]]) -> None:
-    body, message = request.body, rawjson.splice(data, [(slice(0, start), b""), *edits])
+    body, message = request.body, splice(data, [(slice(0, start), b""), *edits])
     if body[0]:
         message = compression.compress_like(body[PREFIX_BYTES:], message)
     request.body = body[:1] + len(message).to_bytes(4) + message

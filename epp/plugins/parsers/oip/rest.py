@@ -1,5 +1,6 @@
 """Reads the body of an inference request over REST."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -22,6 +23,7 @@ from epp.plugins.parsers.oip.payload import (
     first_raw_element,
 )
 from epp.plugins.parsers.oip.routes import Body
+from epp.plugins.parsers.splicing import splice
 
 HEAD_LENGTH = "inference-header-content-length"
 
@@ -118,7 +120,8 @@ class _BodyReader:
         elif text[data.start] != ord("["):
             tensor.fault = "has data that is not a JSON array"
         else:
-            tensor.elements, tensor.nested = self._outline.count(data, reading.spend)
+            tensor.elements, nesting = self._outline.count(data, reading.spend)
+            tensor.nested, tensor.fault = len(nesting or ()) != 1, _nesting_fault(nesting, tensor)
             first = partial(self._first_element, data)
         if first is not None and reading.needs_first_element(tensor):
             reading.note_first_element(tensor, first(), self._outline.in_original(last_dimension))
@@ -162,6 +165,16 @@ class _BodyReader:
         return value[:MAX_NAME_LENGTH] if isinstance(value, str) else ""
 
 
+def _nesting_fault(nesting: tuple[int, ...] | None, tensor: Tensor) -> str:
+    """A server that builds an array from nested data takes its dimensions from the nesting, and not from `shape`."""
+    if nesting is None:
+        return "has ragged data: the arrays at each level must all have the same length"
+    shape = tensor.shape or ()
+    if len(nesting) == len(shape) and nesting != shape and 0 < math.prod(shape) == tensor.elements:
+        return f"has shape {list(shape)}, but its data is nested as {list(nesting)}"
+    return ""
+
+
 def _element(text: bytes) -> Any:
     value = rawjson.scalar(text)
     return value.encode() if isinstance(value, str) else value
@@ -190,7 +203,7 @@ def _set_to_one(limits: Limits, request: epp.Request, spans: list[slice]) -> Non
     """Spaces make up the length, so that no header has to change: the gateway may have sent them on already."""
     body = request.body
     edits = [(span, b"1".ljust(span.stop - span.start)) for span in spans]
-    content = rawjson.splice(_content(body, request.headers, limits), edits)
+    content = splice(_content(body, request.headers, limits), edits)
     request.body = compression.compress_like(body, content) if _is_compressed(body, request.headers) else content
     _offer_fields(request, limits)
 
