@@ -9,12 +9,15 @@ from pathlib import Path
 
 import httpx
 import pytest
+import yaml
 
 from tests.harness.backend import Backend
 from tests.harness.envoy import AI_GATEWAY, Envoy, bootstrap
+from tests.harness.kube import LLM_D_GROUP, OLD_GROUP, POOL_GROUP, rule
+from tests.harness.picker import health
 from tests.harness.processes import Process, free_port, listening
 from tests.harness.tools import ROOT, conda_environment
-from tests.harness.valkey import Valkey
+from tests.harness.valkey import Valkey, write_certificate
 
 # Settings that say how to reach the package index stay. Nothing else of this environment does.
 KEPT = re.compile(r"HOME|(PIP|UV|SSL)_.*|.*_(CA_BUNDLE|PROXY)", re.IGNORECASE)
@@ -41,7 +44,7 @@ class Image:
         stage = 0
         for verb, rest in instructions():
             stage += verb == "FROM"
-            rest = re.sub(r"(?<![\w/.])/(opt|src|plugins)\b", rf"{root}/\1", rest)
+            rest = re.sub(r"(?<![\w/.])/(opt|src|plugins|app)\b", rf"{root}/\1", rest)
             if verb == "WORKDIR":
                 (workdir := Path(rest)).mkdir()
             elif verb == "COPY" and stage == 1:
@@ -52,8 +55,8 @@ class Image:
                         shutil.copytree(source, workdir / target, ignore=shutil.ignore_patterns("__pycache__"))
                     else:
                         shutil.copy(source, workdir / target)
-            elif verb == "RUN" and stage == 1:  # The last stage's RUN changes the base system, which here is ours.
-                subprocess.run(rest, shell=True, check=True, cwd=workdir, env=self.env)
+            elif verb == "RUN" and "useradd" not in rest:  # That one changes the base system, which here is ours.
+                subprocess.run(rest, shell=True, check=True, cwd=workdir if stage == 1 else root, env=self.env)
             elif verb == "COPY":
                 self._keep_only(Path(rest.split()[-1]), workdir)
             elif verb == "ENV":
@@ -116,3 +119,55 @@ async def test_the_image_serves_with_a_plugin_and_compiles_nothing(image, tmp_pa
                 assert answer.json()["served_by"] == backend.address
     assert compiled
     assert image.bytecode() == compiled
+
+
+# In a mount namespace of its own: the service account where a pod has it, and nowhere to write.
+AS_IN_A_POD = """
+set -e
+mount -t tmpfs none /var/run
+mkdir -p /var/run/secrets/kubernetes.io
+cp -r "$0" /var/run/secrets/kubernetes.io/serviceaccount
+for folder in /tmp /var/tmp; do mount --rbind $folder $folder; mount -o remount,bind,ro $folder; done
+mount -o remount,bind,ro /
+cd /
+if python -c 'import tempfile; tempfile.gettempdir()' 2>/dev/null; then echo 'a temporary folder is left'; exit 1; fi
+exec "$@"
+"""
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_the_image_starts_as_kserve_starts_it_and_passes_both_probes(image, cluster, namespace, tmp_path, tls):
+    if os.geteuid() and not os.environ.get("CI"):
+        pytest.skip("a mount namespace needs root")
+    rules = [
+        rule("", "pods", "get list watch"),
+        *(rule(group, "inferencepools inferenceobjectives", "get list watch") for group in (POOL_GROUP, OLD_GROUP)),
+        rule(LLM_D_GROUP, "inferenceobjectives inferencemodelrewrites", "get list watch"),
+    ]
+    (account := tmp_path / "account").mkdir()
+    (account / "token").write_text(namespace.account("scheduler", rules))
+    shutil.copy(cluster.ca_path, account / "ca.crt")
+    certificates, grpc_port, health_port = write_certificate(tmp_path / "tls"), free_port(), free_port()
+    tls_flags = ["--enable-cert-reload=true", "--secure-serving=true", "--model-server-metrics-scheme=https"]
+    config = re.search(r"inline:\n(.*?)```", (ROOT / "docs" / "migrating.md").read_text(), re.DOTALL)[1]
+    command = [
+        *("unshare", "--mount", "sh", "-c", AS_IN_A_POD, account, image.root / "app" / "epp"),
+        *("--pool-name", "my-pool", "--pool-namespace", namespace.name, "--zap-encoder", "json"),
+        *("--grpc-port", grpc_port, "--grpc-health-port", health_port),
+        *([*tls_flags, f"--cert-path={certificates}"] if tls else [""] * 4),
+        *("--config-text", json.dumps(yaml.safe_load(config))),
+        *("--bind-address=127.0.0.1", f"--metrics-port={free_port()}", "--drain-timeout=0"),
+    ]
+    environment = {
+        "PATH": f"{image.env['PATH']}:/usr/sbin:/sbin",
+        "SSL_CERT_DIR": f"{certificates}:/var/run/secrets/kubernetes.io/serviceaccount:/etc/pki/tls/certs",
+        "KUBERNETES_SERVICE_HOST": "127.0.0.1",
+        "KUBERNETES_SERVICE_PORT": str(cluster.port),
+    }
+    cleared = ["env", "-i", *(f"{name}={value}" for name, value in environment.items())]
+    with Process([*cleared, *command], tmp_path / "epp.log") as picker:
+        picker.wait_until(lambda: listening(health_port), "the picker")
+        assert (health(health_port, "liveness"), health(health_port, "readiness")) == ("SERVING", "NOT_SERVING")
+        namespace.pool(8000)
+        picker.wait_until(lambda: health(health_port, "readiness") == "SERVING", "readiness")
+        assert "is ignored" not in picker.log

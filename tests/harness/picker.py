@@ -13,6 +13,12 @@ from tests.harness.tools import ROOT
 TRANSPORTS = ["grpcio", "direct"]
 
 
+def health(port, service=""):
+    with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+        reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service), timeout=30)
+    return health_pb2.HealthCheckResponse.ServingStatus.Name(reply.status)
+
+
 class Picker(Process):
     """Plain text, with an open metrics port, unless `flags` say otherwise: the last occurrence of a flag wins."""
 
@@ -33,11 +39,7 @@ class Picker(Process):
             self.wait_until(lambda: listening(self.health_port) and self.health() == "SERVING", "the picker")
 
     def health(self, service=""):
-        with grpc.insecure_channel(f"127.0.0.1:{self.health_port}") as channel:
-            reply = health_pb2_grpc.HealthStub(channel).Check(
-                health_pb2.HealthCheckRequest(service=service), timeout=30
-            )
-        return health_pb2.HealthCheckResponse.ServingStatus.Name(reply.status)
+        return health(self.health_port, service)
 
     def samples(self):
         page = httpx.get(f"{self.metrics_url}/metrics", timeout=30, verify=False).raise_for_status().text
