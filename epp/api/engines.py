@@ -14,11 +14,14 @@ class EngineTraits:
     """Its batch size counts requests, however many rows each has."""
     model_config: bool = True
     """It may serve Triton's `/v2/models/NAME/config`, which tells a model's batching and optional inputs."""
+    highest_priority_first: bool = False
+    """Its scheduler runs the request whose `priority` is highest first, where vLLM's runs the lowest."""
 
 
 ORDINARY = EngineTraits()
 
 TRAITS: Mapping[str, EngineTraits] = {
     "mlserver": EngineTraits(batches_by_request=True, model_config=False),
+    "sglang": EngineTraits(highest_priority_first=True),
     "torchserve": EngineTraits(torchserve_api=True, batches_by_request=True),
 }

@@ -50,6 +50,8 @@ def build_pipeline(config: PickerConfig, pool: Pool, shared: Context, previous: 
         scheduler = _scheduler(config, plugins, profiles, hooks)
         admission, flow = build_admission(config, plugins, pool, context.limits, hooks)
         wire_data_layer(config, plugins)
+        if config.request_handler.propagate_priority:
+            plugins.named("priority-propagator", Plugin)
         parsers = _parsers_and_implicit_plugins(config, plugins)
     _report_idle(config, plugins, profiles.values())
     plugins.complete = True

@@ -48,7 +48,9 @@ def _holds_config(node: Node) -> bool:
     """Prose, as in a CRD's descriptions, may name the kind as well."""
     lines = [line.strip().removeprefix("--config-text=") for line in node.text.splitlines()]
     is_json = bool(lines) and lines[0].startswith("{") and f'"{KIND}"' in node.text
-    return bool(node.path) and (is_json or any(line.startswith(("plugins:", f"kind: {KIND}")) for line in lines))
+    return bool(node.path) and (
+        is_json or any(line.startswith(("plugins: [", f"kind: {KIND}")) or line == "plugins:" for line in lines)
+    )
 
 
 def _is_misspelt_config(root: Node) -> bool:

@@ -62,4 +62,5 @@ def _band(spec: BandSpec, plugins: Plugins) -> BandSettings:
         capacity=Capacity(requests=spec.max_requests or BAND_REQUESTS, bytes=spec.max_bytes or BAND_BYTES),
         fairness=plugins.named(spec.fairness_policy_ref or "global-strict-fairness-policy", FairnessPolicy),
         ordering=plugins.named(spec.ordering_policy_ref or "fcfs-ordering-policy", OrderingPolicy),
+        ttl=None if spec.default_request_ttl is None else spec.default_request_ttl or math.inf,
     )

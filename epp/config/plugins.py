@@ -1,6 +1,7 @@
 """Constructs a config's plugins, each after those that it asks for."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -23,7 +24,13 @@ class _Entry:
     parameters: Node
 
 
+class _Reported(SetupError):
+    """Something asked for a plugin whose own fault is already on the list."""
+
+
 class Plugins:
+    """A config's plugins, by name. Making it raises SetupError, with a line for each fault in them."""
+
     def __init__(self, config: PickerConfig, context: Context) -> None:
         self.profile_names: Sequence[str] = [profile.name for profile in config.scheduling_profiles] or ["default"]
         self.required: set[Plugin] = set()
@@ -38,10 +45,23 @@ class Plugins:
         self._entries: dict[str, _Entry] = {}
         self._built: dict[str, Plugin] = {}
         self._building: list[str] = []
+        self._faults: list[SetupError] = []
+        self._broken: set[str] = set()
         context._plugins = self
         for spec, node in zip(config.plugins, self._document.root.at("plugins").items, strict=True):
-            self._declare(spec.name or spec.type, spec.type, node)
-        self.declared: Sequence[Plugin] = [self._build(name) for name in list(self._entries)]
+            with self._noting_faults(spec.name or spec.type):
+                self._declare(spec.name or spec.type, spec.type, node)
+        names = list(self._entries)
+        for name in names:
+            with self._noting_faults(name):
+                self._build(name)
+        for name in self._references():
+            if name not in self._entries and name not in self._broken:
+                with self._noting_faults(name):
+                    self._built_in(name)
+        if self._faults:
+            raise SetupError("\n".join(dict.fromkeys(map(str, self._faults)))) from self._faults[0].__cause__
+        self.declared: Sequence[Plugin] = [self._built[name] for name in names]
         """Those that the config lists, in its order."""
 
     def all(self) -> list[Plugin]:
@@ -53,6 +73,8 @@ class Plugins:
 
     def named(self, name: str, role: type[Any]) -> Any:
         """The plugin that a reference names. A built-in's type stands for one with default parameters."""
+        if name in self._broken:
+            raise _Reported
         if name not in self._entries:
             self._add(name, self._built_in(name), {})
         if not issubclass(self._entries[name].kind, role):
@@ -90,6 +112,23 @@ class Plugins:
 
     def fault(self, plugin: Plugin, cause: str) -> SetupError:
         return self._fault(self.node_of(plugin), cause)
+
+    @contextlib.contextmanager
+    def _noting_faults(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except SetupError as fault:
+            self._broken.add(name)
+            if not isinstance(fault, _Reported):
+                self._faults.append(fault)
+
+    def _references(self) -> Iterator[str]:
+        """The names that the sections in effect refer to."""
+        sections = ["schedulingProfiles", "requestHandler", "dataLayer"]
+        for section in [*sections, "flowControl"] if self._config.gate("flowControl") else sections:
+            for node in self._document.root.at(section).walk():
+                if node.value and node.text and str(node.path[-1]).endswith("Ref"):
+                    yield node.text
 
     def _declare(self, name: str, type_name: str, node: Node) -> None:
         if name in self._entries:
@@ -138,7 +177,9 @@ class Plugins:
         except SetupError:
             raise
         except Invalid as invalid:
-            raise self._fault(invalid.node, invalid.cause) from None
+            raise SetupError(
+                "\n".join(self._document.describe(each.node, each.cause) for each in invalid.all)
+            ) from None
         except (registry.Unusable, ValueError) as error:
             raise self._fault(entry.node, f"plugin {name!r}: {' '.join(str(error).split())}") from error
         except Exception as error:

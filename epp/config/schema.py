@@ -55,6 +55,8 @@ class BandSpec(Params):
     """Chooses between tenants; otherwise `global-strict-fairness-policy`."""
     ordering_policy_ref: str = ""
     """Orders one tenant's requests; otherwise `fcfs-ordering-policy`."""
+    default_request_ttl: Duration | None = Field(default=None, alias="defaultRequestTTL")
+    """Takes the place of `flowControl.defaultRequestTTL` while the pool has endpoints; `0s` is for ever."""
 
 
 class FlowControlSpec(Params):
@@ -89,6 +91,8 @@ class FlowControlSpec(Params):
 class RequestHandlerSpec(Params):
     parsers: list[Reference] = Field(default_factory=list)
     """Tried before the default parsers. `passthrough-parser` alone turns those off."""
+    propagate_priority: bool = False
+    """Writes each request's priority to its body, for the engine's scheduler; see `priority-propagator`."""
 
 
 class SourceSpec(Reference):

@@ -76,11 +76,15 @@ class Upgrade:
     faults: list[Invalid] = field(default_factory=list)
 
     def version(self) -> None:
-        """`llm-d.ai/v1` differs only in fields that the others may use too."""
+        """`llm-d.ai/v1` differs in one default, and in fields that the others may use too."""
         version = self.root.at("apiVersion")
         if version.value not in (None, _V1, API_VERSION, EXTENSION_API_VERSION):
             cause = f"should be {API_VERSION!r} or {_V1!r}, or the older {EXTENSION_API_VERSION!r}"
             self.faults.append(Invalid(version, f"{cause}, not {version.text!r}"))
+        if version.value == _V1:
+            for plugin in self._plugins("concurrency-detector"):
+                if "failopen" not in (name.lower().replace("_", "") for name in plugin.at("parameters").entries):
+                    self._put(Node.of(True, plugin.line, plugin.path), plugin, "parameters", "failOpen")
         if version.value not in (None, EXTENSION_API_VERSION):
             self.root.entries["apiVersion"] = Node.of(API_VERSION, version.line, version.path)
 

@@ -7,7 +7,6 @@ import logging
 import os
 import re
 import ssl
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -134,9 +133,8 @@ class Tls:
         if client_ca is not None:
             context.verify_mode = ssl.CERT_REQUIRED
             try:
-                with _as_file(client_ca) as authorities:
-                    context.load_verify_locations(authorities)
-            except ssl.SSLError:
+                context.load_verify_locations(cadata=client_ca.decode("ascii", "ignore"))
+            except (ssl.SSLError, ValueError):
                 raise SetupError(f"the clients' CA, {self._client_ca_file}, must be a PEM certificate") from None
         return context
 
@@ -174,9 +172,13 @@ def _openssl_ciphers(flag: str) -> str:
 
 @contextlib.contextmanager
 def _as_file(content: bytes) -> Iterator[str]:
-    """`ssl` loads keys only from a path. On Linux this one is in memory, as a pod's disk may be read-only."""
-    in_memory = hasattr(os, "memfd_create")
-    with os.fdopen(os.memfd_create("tls"), "wb") if in_memory else tempfile.NamedTemporaryFile() as file:
-        file.write(content)
-        file.flush()
-        yield f"/proc/self/fd/{file.fileno()}" if in_memory else file.name
+    """`ssl` loads keys only from a path. This one is a pipe's, as a pod may have nowhere to write."""
+    readable, writable = os.pipe()
+    try:
+        with os.fdopen(writable, "wb", buffering=0) as pipe:
+            os.set_blocking(writable, False)
+            if (pipe.write(content) or 0) < len(content):
+                raise SetupError("tls.crt or tls.key is too large; the chain should hold only its own certificates")
+        yield f"/dev/fd/{readable}"
+    finally:
+        os.close(readable)

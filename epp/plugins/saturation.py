@@ -129,6 +129,8 @@ class ConcurrencyDetector(SaturationDetector, epp.Filter):
         """Which limit counts. `hybrid` takes whichever each endpoint is nearer to."""
         headroom: float = Field(0.0, ge=0)
         """How far past its limit one endpoint may go while the pool has room: 0.2 is 20%."""
+        fail_open: bool = False
+        """As a filter, keep every endpoint when all are full. Under `llm-d.ai/v1` it is true unless you say."""
         in_flight_load_producer_name: str | None = None
         """The producer that counts tokens. One is added if the config has none."""
 
@@ -154,7 +156,9 @@ class ConcurrencyDetector(SaturationDetector, epp.Filter):
 
     def filter(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> Sequence[epp.Endpoint]:
         full = self.at_capacity(endpoints)
-        return [endpoint for endpoint in endpoints if endpoint not in full] if full else endpoints
+        if not full or (self.params.fail_open and len(full) == len(endpoints)):
+            return endpoints
+        return [endpoint for endpoint in endpoints if endpoint not in full]
 
     def at_capacity(self, endpoints: Sequence[epp.Endpoint]) -> set[epp.Endpoint]:
         mode, full = self.params.concurrency_mode, set()

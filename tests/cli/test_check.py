@@ -2,10 +2,13 @@ import os
 import socket
 import subprocess
 import sys
+import textwrap
 
 import pytest
+import yaml
 
 from epp.cli.main import main
+from tests.harness.tools import ROOT, program
 
 NEEDS_A_NETWORK = """
 apiVersion: inference.networking.x-k8s.io/v1alpha1
@@ -55,3 +58,99 @@ def test_a_name_that_the_locale_cannot_write_is_escaped():
     command, env = [sys.executable, "-m", "epp", "check", "-"], os.environ | {"PYTHONIOENCODING": "ascii"}
     done = subprocess.run(command, input=config, env=env, capture_output=True, timeout=60, check=True)
     assert rb"zo\xeb x1" in done.stdout
+
+
+MANY_FAULTS = """\
+apiVersion: llm-d.ai/v2
+featureGates: [flowControll]
+plugins:
+- type: low-queue-filter
+- type: decision-tree-filter
+- {type: random-picker, parameters: {maxNumOfEndpoints: many, colour: red}}
+- {type: prefix-based-pd-decider, name: decider, parameters: {nonCachedTokens: -1}}
+- {type: disagg-profile-handler, parameters: {deciders: {prefill: decider}}}
+- {typ: queue-scorer}
+schedulingProfiles:
+- name: default
+  plugins:
+  - {pluginRef: low-queue-filter, weight: heavy}
+  - pluginRef: absent
+  - pluginRef: missing
+requestHandler: {composeFairnessIDs: true}
+"""
+
+
+def test_every_fault_is_listed_once_in_the_files_order(capsys, tmp_path):
+    (tmp_path / "f").write_text(MANY_FAULTS)
+    assert main(["check", "f"]) == 1
+    assert [line.split(": ")[:2] for line in capsys.readouterr().err.splitlines()] == [
+        ["f:1", "apiVersion"],
+        ["f:2", "featureGates[0]"],
+        ["f:4", "plugins[0].type"],
+        ["f:5", "plugins[1].type"],
+        ["f:6", "plugins[2].parameters.maxNumOfEndpoints"],
+        ["f:6", "plugins[2].parameters.colour"],
+        ["f:7", "plugins[3].parameters.nonCachedTokens"],
+        ["f:9", "plugins[5].typ"],
+        ["f:13", "schedulingProfiles[0].plugins[0].weight"],
+        ["f:14", "schedulingProfiles[0].plugins[1].pluginRef"],
+        ["f:15", "schedulingProfiles[0].plugins[2].pluginRef"],
+        ["f:16", "requestHandler.composeFairnessIDs"],
+    ]
+
+
+SOUND = "kind: EndpointPickerConfig\nplugins:\n- type: queue-scorer\n"
+FAULTY = SOUND.replace("scorer", "scorrer")
+OTHERS = """\
+kind: ConfigMap
+data: {plugin.py: "def f(x):\\n    return {x: [", LEVEL: "*"}
+---
+kind: CustomResourceDefinition
+spec: {description: "An EndpointPickerConfig has\\nplugins: a list, as in: this: one"}
+---
+"""
+
+
+def block(text, depth):
+    return "|\n" + textwrap.indent(text, " " * depth)
+
+
+HOLDERS = {
+    "a ConfigMap": f"kind: ConfigMap\ndata:\n  a.yaml: {block(SOUND, 4)}  b.yaml: {block(FAULTY, 4)}",
+    "manifests": f"{OTHERS}{SOUND}---\nkind: Deployment\nargs:\n- --config-text\n- {block(FAULTY, 2)}",
+    "Helm values": (
+        "grafana: {plugins: [clock]}\nrouter:\n  epp:\n    pluginsCustomConfig:\n"
+        f"      a.yaml: {block(SOUND, 8)}      b.yaml: {block(FAULTY, 8)}"
+    ),
+    "inline": f"config: {{plugins: [type: queue-scorer]}}\nspec:\n  inline:\n{textwrap.indent(FAULTY, '    ')}",
+}
+
+
+@pytest.mark.parametrize("form", HOLDERS)
+def test_each_config_in_a_file_is_checked(capsys, tmp_path, form):
+    (tmp_path / "f").write_text(HOLDERS[form])
+    assert main(["check", "f"]) == 1
+    out, err = capsys.readouterr()
+    line = HOLDERS[form].partition("scorrer")[0].count("\n") + 1
+    assert (out.count(": ok\n"), err.count("\n")) == (1, 1)
+    assert err.startswith(f"f:{line}: ")
+    assert "did you mean 'queue-scorer'?" in err
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("replicas: 2\nconfig:\npluginFiles: {}", "f holds no EndpointPickerConfig"), ("plugin: []", "did you mean")],
+)
+def test_a_file_with_no_config_fails(capsys, tmp_path, text, message):
+    (tmp_path / "f").write_text(text)
+    assert main(["check", "f"]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_our_own_charts_output_is_checked(capsys, tmp_path):
+    values = {"config": {"plugins": [{"type": "queue-scorer"}]}, "pluginFiles": {"mine.py": "x = {\n"}}
+    (tmp_path / "values.yaml").write_text(yaml.safe_dump(values | {"modelServers": {"matchLabels": {"app": "a"}}}))
+    helm = [program("helm"), "template", "a", ROOT / "charts" / "epp", "-f", "values.yaml", "--set=image.repository=a"]
+    (tmp_path / "rendered.yaml").write_bytes(subprocess.run(helm, stdout=subprocess.PIPE, check=True).stdout)
+    assert main(["check", "values.yaml", "rendered.yaml"]) == 0
+    assert capsys.readouterr().out.count("profile default: queue-scorer x1") == 2

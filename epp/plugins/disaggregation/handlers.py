@@ -19,6 +19,7 @@ class Profiles(epp.Params):
     decode: str = "decode"
     prefill: str = "prefill"
     encode: str = "encode"
+    fallback: str = ""
 
 
 class Deciders(epp.Params):
@@ -36,6 +37,7 @@ class _StagedHandler(epp.ProfileHandler, Booked):
         self._profiles, self._prefill, self._encode, self._prefill_first = profiles, prefill, encode, prefill_first
         self._decode = names[0] if len(names) == 1 else profiles.decode
         needed = {self._decode: True, profiles.prefill: prefill or prefill_first, profiles.encode: encode}
+        needed |= {profiles.fallback: True} if profiles.fallback else {}
         for name in (name for name, used in needed.items() if used and name not in names):
             raise ValueError(f"it needs a scheduling profile named {name!r}; there are {', '.join(names)}")
         self.context.require(DisaggHeadersHandler, prefill_profile=profiles.prefill, encode_profile=profiles.encode)
@@ -52,12 +54,14 @@ class _StagedHandler(epp.ProfileHandler, Booked):
 
     def stage_of(self, profile: str) -> Stage | None:
         stages = {self._profiles.prefill: Stage.PREFILL, self._profiles.encode: Stage.ENCODE}
-        return (stages | {self._decode: Stage.SERVE}).get(profile)
+        return (stages | {self._decode: Stage.SERVE, self._profiles.fallback: Stage.SERVE}).get(profile)
 
     def schedule(self, request: epp.Request, run: Run) -> str:
         if self._prefill_first and request.does_inference:
             run(self._profiles.prefill)
         decoders = run(self._decode)
+        if not decoders and self._profiles.fallback and run(self._profiles.fallback):
+            return self._profiles.fallback
         if decoders and request.does_inference:
             for decider, profile in ((self._encode, self._profiles.encode), (self._prefill, self._profiles.prefill)):
                 if decider is not None and decider.splits(request, decoders[0]):
@@ -67,7 +71,7 @@ class _StagedHandler(epp.ProfileHandler, Booked):
     def on_booked(self, request: epp.Request, result: epp.SchedulingResult) -> None:
         if not request.does_inference:
             return
-        for profile in result.stages.keys() - result.picks.keys():
+        for profile in result.stages.keys() - result.picks.keys() - {self._decode}:
             message = "no healthy pod can take a stage, so decode pods do its work"
             self._log.log(logging.WARNING, message, profile, profile=profile)
         used = {result.stages[profile] for profile in result.picks}
@@ -84,7 +88,7 @@ class DisaggProfileHandler(_StagedHandler):
 
     class Params(epp.Params):
         profiles: Profiles = Field(default_factory=Profiles)
-        """The names of the `decode`, `prefill` and `encode` profiles."""
+        """The `decode`, `prefill` and `encode` profiles, and a `fallback` that serves when decode finds no pod."""
         deciders: Deciders = Field(default_factory=Deciders)
         """The plugins that decide on `prefill` and `encode`. A stage with no decider never runs."""
         stage_order: Literal["decode-first", "prefill-first"] = "decode-first"
@@ -96,6 +100,8 @@ class DisaggProfileHandler(_StagedHandler):
         names, prefill_first = self.params.deciders, self.params.stage_order == "prefill-first"
         if prefill_first and names.prefill:
             raise ValueError("prefill-first always prefills; remove deciders.prefill")
+        if prefill_first and self.params.profiles.fallback:
+            raise ValueError("a fallback serves with no prefill pod, which prefill-first has already picked")
         self._arrange(self.params.profiles, _decider(self, names.prefill), _decider(self, names.encode), prefill_first)
 
 

@@ -62,6 +62,8 @@ class BandSettings:
     capacity: Capacity
     fairness: FairnessPolicy
     ordering: OrderingPolicy
+    ttl: float | None = None
+    """If set, it overrides the queue's own while the pool has endpoints."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -180,7 +180,7 @@ class FlowController:
             priority=request.priority,
             size=len(request.body),
             enqueued_at=now,
-            expires_at=now + self._ttl(),
+            expires_at=now + self._ttl(request.priority),
             queued=True,
         )
         band = self._bands[item.priority] = self._band(item.priority)
@@ -247,9 +247,9 @@ class FlowController:
         self._bytes += sign * item.size
         self._metrics.backlog_changed(item.request, sign, sign * item.size)
 
-    def _ttl(self) -> float:
+    def _ttl(self, priority: int) -> float:
         settings = self._settings
-        return settings.ttl if self._pool.endpoints or settings.empty_pool_ttl is None else settings.empty_pool_ttl
+        return (settings.band(priority).ttl if self._pool.endpoints else settings.empty_pool_ttl) or settings.ttl
 
     def _set_timer(self, item: Item) -> None:
         if item.timer is not None:
@@ -264,9 +264,9 @@ class FlowController:
         is_empty = not self._pool.endpoints
         if is_empty != self._pool_was_empty:
             self._pool_was_empty = is_empty
-            if self._settings.empty_pool_ttl is not None:
-                for item in self._items():
-                    item.expires_at = (item.enqueued_at if is_empty else self._now()) + self._ttl()
+            for item in self._items():
+                if self._settings.empty_pool_ttl or self._settings.band(item.priority).ttl:
+                    item.expires_at = (item.enqueued_at if is_empty else self._now()) + self._ttl(item.priority)
                     self._set_timer(item)
         if held := sum(band.held for band in self._bands.values()):
             self._may_fit_now = True
