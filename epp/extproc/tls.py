@@ -125,9 +125,9 @@ class Tls:
         try:
             with _as_file(pair.certificate) as chain, _as_file(pair.key) as key:
                 context.load_cert_chain(chain, key, password=b"")  # With none given, OpenSSL would prompt for one.
-        except ssl.SSLError as error:
+        except OSError:  # A failed seek on a pipe can hide OpenSSL's own reason.
             raise SetupError(
-                f"cannot use the certificate in {self._folder} ({error.reason or 'not PEM'}): "
+                f"cannot use the certificate in {self._folder}: "
                 "tls.crt must be a PEM chain, and tls.key its unencrypted key"
             ) from None
         if client_ca is not None:
