@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt
-ENVOY_TESTS := tests/e2e/test_body_modes.py tests/e2e/test_wiring.py
+ENVOY_TESTS := tests/e2e/test_body_modes.py tests/e2e/test_wiring.py tests/deploy/test_behind_a_gateway.py
 
 .PHONY: demo test test-envoys test-servers test-llm soak lint proto reference
 

@@ -60,6 +60,13 @@ transport: ""
 
 # An EndpointPickerConfig, as YAML or as text (--set-file). The picker's default if empty.
 config:
+# Running pickers take up a changed config or shadow config, and keep what they have learned. Otherwise pods are replaced.
+watchConfig: false
+# A second config that plans requests without routing them, to see where it would choose otherwise.
+shadow:
+  config:
+  # The share of requests that it sees.
+  sample: 1
 # Python modules that the config can name, by file name: {my_plugins.py: "import epp ..."}.
 pluginFiles: {}
 # Priorities that requests ask for by name: [{name: batch, priority: -1}].
@@ -92,6 +99,9 @@ state:
     resources:
       requests: {cpu: 50m, memory: 128Mi}
       limits: {memory: 512Mi}
+# A secret by which replicas know each other's work, in ai-gateway mode. Generated at install and then kept. Set it if
+# you render with `helm template`, which cannot see the old one.
+replicaKey: ""
 # How long open requests may take once a pod is told to stop.
 drainSeconds: 120
 podDisruptionBudget:

@@ -69,6 +69,11 @@ def test_the_gateways_external_processors_are_not_dropped_unasked(install, names
     assert "WARNING" not in install({"gateway": {"extProc": []}})[0]
 
 
+def test_an_upgrade_keeps_the_replicas_key(install):
+    first, again, other = (install({"gateway": {"mode": "ai-gateway"}}, name)[1] for name in ("a", "a", "b"))
+    assert first.find("Secret")["data"] == again.find("Secret")["data"] != other.find("Secret")["data"]
+
+
 def test_tls_is_not_switched_under_running_pickers_unasked(install):
     tls = {"tls": {"secretName": "picker"}}
     install()

@@ -1,5 +1,6 @@
 """What the chart renders and refuses, with no cluster."""
 
+import json
 import re
 import shlex
 import shutil
@@ -56,7 +57,7 @@ def test_a_mistake_in_the_values_is_named(values, said):
 def test_values_kept_from_the_first_release_give_todays_defaults(mode, tmp_path):
     chart = shutil.copytree(CHART, tmp_path / "epp")
     shutil.copy(ROOT / "tests/deploy/values-0.1.0.yaml", chart / "values.yaml")
-    values = {"gateway": {"mode": mode}}
+    values = {"gateway": {"mode": mode}, "replicaKey": "not random"}
     assert render(values, chart=chart).objects == render(values).objects
 
 
@@ -130,6 +131,14 @@ def test_pods_restart_when_their_files_change_and_only_then():
     assert render(base, {"replicas": 3}).pod == pod
     for change in ({"config": {"plugins": [{"type": "queue-scorer"}]}}, {"pluginFiles": {"a.py": "2"}}):
         assert render(base, change).pod["metadata"]["annotations"] != pod["metadata"]["annotations"]
+
+
+def test_a_watched_config_restarts_no_pod():
+    base = {"watchConfig": True, "config": {"plugins": []}, "shadow": {"config": "plugins: []"}}
+    pod, other = render(base).pod, {"plugins": [{"type": "queue-scorer"}]}
+    assert render(base, {"config": other, "shadow": {"config": json.dumps(other)}}).pod == pod
+    assert render(base, {"pluginFiles": {"a.py": "1"}}).pod["metadata"] != pod["metadata"]
+    assert "--watch-config=true" not in render({"watchConfig": True}).pod["spec"]["containers"][0]["args"]
 
 
 def test_values_reach_the_command_line_as_written():

@@ -58,13 +58,14 @@ class Installation:
             yield [await exits.enter_async_context(Backend(host, self.port)) for host in HOSTS]
 
     @contextlib.asynccontextmanager
-    async def gateway(self, values=None, beside=(), hosts=HOSTS, edit=lambda config: config):
+    async def gateway(self, values=None, beside=(), hosts=HOSTS, edit=lambda config: config, replicas=()):
         """Yields a client of an Envoy. `values` change only what the gateway sees, and `beside` is what else it has."""
         if self.mode == "sidecar":
             envoy = self.pod.sidecar(self.picker)
         else:
             release = (render(self.values, values) if values else self.release).beside(*beside)
-            config = gateways.envoy_gateway(release, port := free_port(), [self.picker.port], hosts)
+            pickers = [picker.port for picker in (self.picker, *replicas)]
+            config = gateways.envoy_gateway(release, port := free_port(), pickers, hosts)
             envoy = Envoy(self.folder, edit(config), port)
         limits = httpx.Limits(max_connections=None)
         with envoy:

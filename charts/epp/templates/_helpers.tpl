@@ -52,6 +52,11 @@ metadata:
 {{/* Envoy AI Gateway always speaks TLS to a picker. */}}
 {{- define "epp.servesTls" }}{{ if or .Values.tls.secretName (eq .Values.gateway.mode "ai-gateway") }}true{{ end }}{{ end }}
 
+{{/* What the Secret holds in the cluster, or else a new random text. Takes (list $ SECRET KEY). */}}
+{{- define "epp.keptSecret" -}}
+{{ lookup "v1" "Secret" (first .).Release.Namespace (index . 1) | dig "data" (last .) "" | b64dec | default (randAlphaNum 32) }}
+{{- end }}
+
 {{/* Takes a Kubernetes quantity as text. */}}
 {{- define "epp.bytes" -}}
 {{- $units := dict "k" 1000 "M" 1000000 "G" 1000000000 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 -}}

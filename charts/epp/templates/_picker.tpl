@@ -14,8 +14,15 @@
 {{- with $servers.metricsPort }}
 - --model-server-metrics-port={{ . }}
 {{- end }}
-{{- if .Values.config }}
+{{- if include "epp.config" . }}
 - --config-file=/etc/epp/config/config.yaml
+{{- end }}
+{{- if (.Values.shadow).config }}
+- --shadow-config-file=/etc/epp/config/shadow.yaml
+- --shadow-sample={{ dig "sample" 1 .Values.shadow }}
+{{- end }}
+{{- if and .Values.watchConfig (include "epp.reloadableFiles" .) }}
+- --watch-config=true
 {{- end }}
 {{- if include "epp.hasObjectivesFile" . }}
 - --objectives-file=/etc/epp/config/objectives.yaml
@@ -41,8 +48,10 @@
 {{- end }}
 {{- end }}
 
-{{/* The config as YAML, however it was given. */}}
-{{- define "epp.config" }}{{ with .Values.config }}{{ kindIs "string" . | ternary . (toYaml .) }}{{ end }}{{ end }}
+{{/* Takes a value that is given as YAML or as text. */}}
+{{- define "epp.asText" }}{{ with . }}{{ kindIs "string" . | ternary . (toYaml .) }}{{ end }}{{ end }}
+
+{{- define "epp.config" }}{{ include "epp.asText" .Values.config }}{{ end }}
 
 {{- define "epp.queues" -}}
 {{- if regexMatch "\"flowControl( *= *(?i:true|t|1))?\"" (toJson (include "epp.config" . | fromYaml).featureGates) }}true{{ end -}}
@@ -63,10 +72,19 @@
 {{- end -}}
 {{- end }}
 
-{{- define "epp.configFiles" -}}
+{{/* The files that a running picker reads again under watchConfig. */}}
+{{- define "epp.reloadableFiles" -}}
 {{- with include "epp.config" . }}
 config.yaml: {{ toJson . }}
 {{- end }}
+{{- with include "epp.asText" (.Values.shadow).config }}
+shadow.yaml: {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "epp.configFiles" }}{{ include "epp.reloadableFiles" . }}{{ include "epp.startupFiles" . }}{{ end }}
+
+{{- define "epp.startupFiles" -}}
 {{- if include "epp.hasObjectivesFile" . }}
 objectives.yaml: {{ include "epp.objectives" . | toJson }}
 {{- end }}

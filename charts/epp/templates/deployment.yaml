@@ -22,7 +22,8 @@ spec:
       labels:
         {{- merge (include "epp.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       annotations:
-        checksum/config: {{ list $files .Values.pluginFiles .Values.state.valkey.password | toJson | sha256sum | quote }}
+        {{- $readOnce := empty .Values.watchConfig | ternary $files (include "epp.startupFiles" .) }}
+        checksum/config: {{ list $readOnce .Values.pluginFiles .Values.state.valkey.password | toJson | sha256sum | quote }}
         kubectl.kubernetes.io/default-container: epp
         {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
@@ -86,6 +87,11 @@ spec:
             - name: EPP_STATE_URL
               valueFrom:
                 secretKeyRef: {name: {{ .Values.state.urlSecret | default (print $name "-valkey") | quote }}, key: url}
+            {{- end }}
+            {{- if eq .Values.gateway.mode "ai-gateway" }}
+            - name: EPP_REPLICA_KEY
+              valueFrom:
+                secretKeyRef: {name: {{ $name }}-replica-key, key: key}
             {{- end }}
             {{- with .Values.env }}
             {{- toYaml . | nindent 12 }}

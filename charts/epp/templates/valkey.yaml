@@ -2,8 +2,7 @@
 {{- if $valkey.enabled }}
 {{- $name := print (include "epp.name" .) "-valkey" }}
 {{- $labels := dict "app.kubernetes.io/name" "epp-valkey" "app.kubernetes.io/instance" .Release.Name | toJson }}
-{{- $kept := lookup "v1" "Secret" .Release.Namespace $name | dig "data" "password" "" | b64dec }}
-{{- $password := $valkey.password | default $kept | default (randAlphaNum 32) }}
+{{- $password := $valkey.password | default (include "epp.keptSecret" (list . $name "password")) }}
 apiVersion: v1
 kind: Secret
 {{ include "epp.metadata" (list . $name) }}
