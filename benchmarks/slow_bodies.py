@@ -14,7 +14,7 @@ from itertools import pairwise
 
 from epp.extproc.messages import ProcessingRequest, ProcessingResponse
 from epp.extproc.processor import Processor
-from epp.plugins.parsers.oip.wire import delimited
+from epp.plugins.parsers.protobuf import delimited
 from tests.harness.inprocess import make_director
 
 CHUNK_BYTES = 1 << 16

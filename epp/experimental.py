@@ -27,6 +27,7 @@ from epp.api.experimental_roles import (
     UsageLimitPolicy,
 )
 from epp.api.forecast import Costs, Forecast, Forecaster, Speed
+from epp.api.grpc_framing import GRPC_PREFIX
 from epp.api.limits import Limits
 from epp.api.metrics import Legacy
 from epp.api.pausing import give_way
@@ -40,6 +41,7 @@ from epp.api.units import Duration, Quantity
 
 __all__ = [
     "BYTES_PER_TOKEN",
+    "GRPC_PREFIX",
     "Admitter",
     "Answer",
     "Background",

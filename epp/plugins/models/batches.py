@@ -1,12 +1,13 @@
 """Fills one server's batch before opening another's."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pydantic import Field
 
 import epp
-from epp.experimental import Booked, Duration
+from epp.experimental import Bookkeeper, Duration, Outcome, Placement, Stage
 
 _BATCHED_OPERATIONS = frozenset({"infer", "generate", "predict"})
 _MAX_OPEN_BATCHES = 256
@@ -19,7 +20,11 @@ class _Batch:
     filled: int = 0
 
 
-class BatchFillScorer(epp.Scorer, Booked):
+_OpenBatches = dict[tuple[str, str], _Batch]
+"""By model and version."""
+
+
+class BatchFillScorer(epp.Scorer, Bookkeeper):
     """Prefers an endpoint that is waiting for more requests to batch, and of those the one nearest to full.
 
     An open batch with room scores above 0.5, and any other endpoint 0. Give it at least twice the weight of a load
@@ -39,7 +44,8 @@ class BatchFillScorer(epp.Scorer, Booked):
     def setup(self) -> None:
         if bool(self.params.batch_size) != bool(self.params.batch_window):
             raise ValueError("give both batchSize and batchWindow, or neither")
-        self._batches: epp.Slot[dict[tuple[str, str], _Batch]] = epp.Slot(lambda _: {})
+        self._batches = self.context.keep((self.name, "batches"), lambda: epp.Slot[_OpenBatches](lambda _: {}))
+        self._joined: epp.Slot[_Batch] = epp.Slot()
 
     def score(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> list[float]:
         if request.operation not in _BATCHED_OPERATIONS:
@@ -48,12 +54,21 @@ class BatchFillScorer(epp.Scorer, Booked):
         batches = (self._joinable(request, endpoint, now) for endpoint in endpoints)
         return [0.5 + 0.5 * batch.filled / (batch.size - 1) if batch else 0.0 for batch in batches]
 
-    def on_booked(self, request: epp.Request, result: epp.SchedulingResult) -> None:
-        if request.operation not in _BATCHED_OPERATIONS:
+    def on_placed(self, request: epp.Request, placement: Placement) -> None:
+        if request.operation not in _BATCHED_OPERATIONS or placement.stage is not Stage.SERVE:
             return
-        endpoint, now = result.endpoint, self.context.now()
+        if request.result is not None and placement.endpoint is not request.result.endpoint:
+            return  # A fallback is known only from its response, when its batch has already run.
+        endpoint, now = placement.endpoint, self.context.now()
         if batch := self._joinable(request, endpoint, now) or self._open(request, endpoint, now):
             batch.filled += _rows(request, endpoint)
+            self._joined[placement] = batch
+
+    def on_released(self, request: epp.Request, placement: Placement, why: Outcome) -> None:
+        if why in (Outcome.FELL_BACK, Outcome.REFUSED) and (batch := self._joined.get(placement)):
+            batch.filled -= _rows(request, placement.endpoint)
+            if not batch.filled:  # The server never saw it, so no batch is open there.
+                batch.closes_at = -math.inf
 
     def _joinable(self, request: epp.Request, endpoint: epp.Endpoint, now: float) -> _Batch | None:
         batch = self._batches[endpoint].get((request.target_model, request.model_version))

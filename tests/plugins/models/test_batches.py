@@ -4,7 +4,7 @@ import pytest
 
 import epp
 from epp.api.errors import SetupError
-from epp.experimental import ModelInfo
+from epp.experimental import ModelInfo, Outcome, Placement, Stage
 from epp.plugins.models.batches import BatchFillScorer
 from epp.testing import make_endpoint, make_plugin
 from tests.harness.inprocess import make_director, make_endpoints, route
@@ -23,7 +23,9 @@ class Rig:
         return epp.Request(operation=operation, target_model=model, batch_rows=rows)
 
     def book(self, index, **request):
-        self.scorer.on_booked(self.request(**request), epp.SchedulingResult("p", {"p": [self.endpoints[index]]}))
+        booking = self.request(**request), Placement(self.endpoints[index], Stage.SERVE)
+        self.scorer.on_placed(*booking)
+        return booking
 
     def scores(self, **request):
         return self.scorer.score(self.request(**request), self.endpoints)
@@ -36,6 +38,15 @@ def test_an_open_batch_scores_by_how_full_it_is_until_it_is_full():
         rig.book(0)
         seen.append(rig.scores()[0])
     assert seen == [0, 0.625, 0.75, 0.875, 1, 0, 0.625]
+
+
+def test_a_request_that_never_arrived_leaves_its_batch():
+    rig = Rig()
+    first, second = rig.book(0), rig.book(0)
+    rig.scorer.on_released(*second, Outcome.FELL_BACK)
+    assert rig.scores() == [0.625, 0]
+    rig.scorer.on_released(*first, Outcome.REFUSED)
+    assert rig.scores() == [0, 0]
 
 
 def test_the_window_runs_from_the_first_request():

@@ -6,8 +6,8 @@ from typing import Any
 
 import epp
 from epp.experimental import Limits, give_way
-from epp.plugins.parsers import compression, punctuation
-from epp.plugins.parsers.oip import wire
+from epp.plugins.parsers import protobuf, punctuation
+from epp.plugins.parsers.grpc_messages import open_message, splice_message
 from epp.plugins.parsers.oip.payload import (
     MAX_NAME_LENGTH,
     MAX_RANK,
@@ -18,8 +18,7 @@ from epp.plugins.parsers.oip.payload import (
     first_raw_element,
 )
 from epp.plugins.parsers.oip.routes import Body
-from epp.plugins.parsers.oip.wire import PREFIX_BYTES, VARINT, Field, tag
-from epp.plugins.parsers.splicing import splice
+from epp.plugins.parsers.protobuf import VARINT, Field, tag
 
 # ModelInferRequest. The other requests that name a model share its first two fields.
 _MODEL, _VERSION, _PARAMETERS, _INPUTS, _RAW_CONTENTS = tag(1), tag(2), tag(4), tag(5), tag(7)
@@ -29,13 +28,13 @@ _NAME, _DATATYPE, _SHAPE, _ONE_DIMENSION, _CONTENTS = tag(1), tag(2), tag(3), ta
 _KEY, _VALUE, _STRING_PARAMETER = tag(1), tag(2), tag(3)
 # InferTensorContents, by field number.
 _SIGNED, _FP32, _FP64, _BYTES = (2, 3), 6, 7, 8
-_FLOATS = {_FP32: (struct.Struct("<f"), wire.FIXED32), _FP64: (struct.Struct("<d"), wire.FIXED64)}
+_FLOATS = {_FP32: (struct.Struct("<f"), protobuf.FIXED32), _FP64: (struct.Struct("<d"), protobuf.FIXED64)}
 
 _CONTINUATION_BYTES = bytes(range(0x80, 0x100))
 
 
 def read(request: epp.Request, kind: Body, limits: Limits, reading: Reading) -> None:
-    data, start = _open(request, limits)
+    data, start = open_message(request, limits)
     message = _Message(data, reading)
     fields = message.fields(start, len(data))
     request.model, request.model_version = message.text(fields, _MODEL), message.text(fields, _VERSION)
@@ -45,12 +44,12 @@ def read(request: epp.Request, kind: Body, limits: Limits, reading: Reading) -> 
 
 
 def rename(request: epp.Request, name: str, limits: Limits) -> None:
-    data, start = _open(request, limits)
-    new = wire.delimited(1, name.encode(errors="replace"))
-    fields = wire.fields(data, start, len(data), Reading(()).spend)
+    data, start = open_message(request, limits)
+    new = protobuf.delimited(1, name.encode(errors="replace"))
+    fields = protobuf.fields(data, start, len(data), Reading(()).spend)
     spans = [slice(field.tag_start, field.stop) for field in fields if field.tag == _MODEL]
     # Of a repeated field the last counts, so the others can go.
-    _splice(request, data, start, [(span, new if span is spans[-1] else b"") for span in spans])
+    splice_message(request, data, start, [(span, new if span is spans[-1] else b"") for span in spans])
 
 
 class _Message:
@@ -59,7 +58,7 @@ class _Message:
         self._reading = reading
 
     def fields(self, start: int, stop: int, run_tag: int = 0) -> list[Field]:
-        return wire.fields(self._data, start, stop, self._reading.spend, run_tag)
+        return protobuf.fields(self._data, start, stop, self._reading.spend, run_tag)
 
     def text(self, fields: list[Field], wanted: int) -> str:
         for field in reversed(fields):
@@ -90,7 +89,7 @@ class _Message:
 
     def _parameter(self, choices: list[Field]) -> Any:
         if choices and choices[-1].tag & 7 == VARINT:
-            return wire.read_varint(self._data, choices[-1].start, choices[-1].stop)[0]
+            return protobuf.read_varint(self._data, choices[-1].start, choices[-1].stop)[0]
         return self.text(choices[-1:], _STRING_PARAMETER)
 
     def _tensor(self, fields: list[Field], raw: list[memoryview]) -> Tensor:
@@ -122,7 +121,7 @@ class _Message:
         for field in fields:
             position = field.start
             while field.tag in (_SHAPE, _ONE_DIMENSION) and position < field.stop:
-                size, after = wire.read_varint(self._data, position, field.stop)
+                size, after = protobuf.read_varint(self._data, position, field.stop)
                 sizes.append(size)
                 if size >= 1 << 63 or len(sizes) > MAX_RANK:
                     return None, last
@@ -132,7 +131,7 @@ class _Message:
 
     def _holds_elements(self, field: Field) -> bool:
         number, wire_type = divmod(field.tag, 8)
-        if wire_type == wire.LENGTH_DELIMITED:
+        if wire_type == protobuf.LENGTH_DELIMITED:
             return number == _BYTES or (number < _BYTES and field.stop > field.start)
         return number < _BYTES and wire_type == (_FLOATS[number][1] if number in _FLOATS else VARINT)
 
@@ -145,7 +144,7 @@ class _Message:
         elif number in _FLOATS:
             size = _FLOATS[number][0].size
             if any((field.stop - field.start) % size for field in contents):
-                raise wire.malformed()
+                raise protobuf.malformed()
             tensor.elements = sum(field.stop - field.start for field in contents) // size
         else:  # Each varint has exactly one byte below 0x80.
             pieces = (memoryview(self._data)[field.start : field.stop] for field in contents)
@@ -157,31 +156,14 @@ class _Message:
             return self._data[field.start : field.stop]
         if number in _FLOATS:
             return _FLOATS[number][0].unpack_from(self._data, field.start)[0]
-        value = wire.read_varint(self._data, field.start, field.stop)[0]
+        value = protobuf.read_varint(self._data, field.start, field.stop)[0]
         if number == _SIGNED[0]:
             return (value + (1 << 31)) % (1 << 32) - (1 << 31)
         return value - (1 << 64) if number in _SIGNED and value >= 1 << 63 else value
 
 
-def _open(request: epp.Request, limits: Limits) -> tuple[bytes, int]:
-    """Bytes that end with the message, and where in them it starts."""
-    body = request.body
-    if len(body) < PREFIX_BYTES or body[0] > 1 or int.from_bytes(body[1:PREFIX_BYTES]) != len(body) - PREFIX_BYTES:
-        raise epp.Reject("the request is not one whole gRPC message")
-    if not body[0]:
-        return body, PREFIX_BYTES
-    if request.headers.get("grpc-encoding") not in compression.CODINGS:
-        raise epp.Reject("a compressed gRPC message needs a grpc-encoding of gzip or deflate", 501)
-    return compression.inflate(body[PREFIX_BYTES:], limits.inflated_bytes), 0
-
-
-def _splice(request: epp.Request, data: bytes, start: int, edits: list[tuple[slice, bytes]]) -> None:
-    body, message = request.body, splice(data, [(slice(0, start), b""), *edits])
-    if body[0]:
-        message = compression.compress_like(body[PREFIX_BYTES:], message)
-    request.body = body[:1] + len(message).to_bytes(4) + message
-
-
 def _set_to_one(limits: Limits, request: epp.Request, spans: list[slice]) -> None:
     """A padded varint leaves the lengths of the enclosing messages as they are."""
-    _splice(request, *_open(request, limits), [(span, wire.varint(1, span.stop - span.start)) for span in spans])
+    splice_message(
+        request, *open_message(request, limits), [(span, protobuf.varint(1, span.stop - span.start)) for span in spans]
+    )

@@ -4,7 +4,8 @@ import json
 import re
 
 import epp
-from epp.plugins.parsers.oip import wire
+from epp.plugins.parsers import protobuf
+from epp.plugins.parsers.grpc_messages import PREFIX_BYTES
 from epp.plugins.parsers.oip.rest import HEAD_LENGTH
 
 _SEARCHED_BYTES = 4096
@@ -50,8 +51,8 @@ class GrpcNameRestorer:
     """Holds only the first bytes of each message: servers write fields in order, and the name is the first."""
 
     def __init__(self, request: epp.Request) -> None:
-        self._target = wire.delimited(1, request.target_model.encode(errors="replace"))
-        self._name = wire.delimited(1, request.model.encode(errors="replace"))
+        self._target = protobuf.delimited(1, request.target_model.encode(errors="replace"))
+        self._name = protobuf.delimited(1, request.model.encode(errors="replace"))
         self._held = b""
         self._passing = 0
 
@@ -64,7 +65,7 @@ class GrpcNameRestorer:
                 position += len(piece)
                 self._passing -= len(piece)
                 continue
-            start = position + wire.PREFIX_BYTES
+            start = position + PREFIX_BYTES
             length = int.from_bytes(data[position + 1 : start])
             stop = start + min(length, _MAX_WRAPPER_BYTES + len(self._target))
             if stop > len(data):
@@ -83,8 +84,8 @@ class GrpcNameRestorer:
         wrapper = re.match(rb"[\x0a\x12][\x80-\xff]{0,4}[\x00-\x7f]", opening)
         if wrapper is None or not opening.startswith(self._target, wrapper.end()):
             return opening
-        rest = wire.read_varint(opening, 1, wrapper.end())[0] - len(self._target)
+        rest = protobuf.read_varint(opening, 1, wrapper.end())[0] - len(self._target)
         if rest < 0:
             return opening
         after = opening[wrapper.end() + len(self._target) :]
-        return opening[:1] + wire.varint(len(self._name) + rest) + self._name + after
+        return opening[:1] + protobuf.varint(len(self._name) + rest) + self._name + after

@@ -7,12 +7,12 @@ from typing import Any
 
 import epp
 from epp.experimental import give_way
+from epp.plugins.parsers.protobuf import STRINGS_AT_ONCE
 from epp.plugins.parsers.punctuation import MAX_STEPS, too_many_parts
 
 MAX_RANK = 64
 MAX_TENSORS = 2048
 MAX_NAME_LENGTH = 256
-STRINGS_AT_ONCE = 4096
 
 DATATYPES = {
     **dict.fromkeys(("BOOL", "INT8", "UINT8"), 1),

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from epp.api.limits import Limits
 from epp.api.request import SequenceStep
 from epp.plugins.parsers.oip.payload import PAYLOAD
-from epp.plugins.parsers.oip.wire import delimited
+from epp.plugins.parsers.protobuf import delimited
 from tests.harness.inprocess import make_director
 from tests.harness.oip import GRPC, SERVICE, InferRequest, Named, call, message, raw_strings, refusal, send, tensor
 

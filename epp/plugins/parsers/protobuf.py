@@ -4,11 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import epp
-from epp.plugins.parsers.oip.payload import STRINGS_AT_ONCE
 
 VARINT, FIXED64, LENGTH_DELIMITED, FIXED32 = 0, 1, 2, 5
-PREFIX_BYTES = 5
-"""gRPC puts a compression flag and a length before each message."""
+STRINGS_AT_ONCE = 4096
 
 _FIXED_SIZES = {FIXED64: 8, FIXED32: 4}
 _FIELDS_AT_ONCE = 256
