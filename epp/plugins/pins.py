@@ -1,7 +1,9 @@
 """Remembers which endpoint a client-chosen key belongs to, within a time and a size."""
 
+import asyncio
+import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import xxhash
@@ -20,10 +22,25 @@ class Pins:
         self._lifetime = lifetime
         self._pins: OrderedDict[bytes, tuple[epp.Endpoint, float]] = OrderedDict()
         self._updates: list[Any] = []
+        self._news = asyncio.Event()
 
     def get(self, key: str) -> epp.Endpoint | None:
         pin = self._pins.get(_digest(key))
         return pin[0] if pin is not None and pin[1] > self._now() else None
+
+    def narrow(self, key: str, endpoints: Sequence[epp.Endpoint]) -> Sequence[epp.Endpoint]:
+        """The pinned endpoint alone, if it is among them."""
+        if (pinned := self.get(key)) is None:
+            return endpoints
+        # By address: a pod that failed one readiness probe comes back as a new Endpoint, with its state intact.
+        return [endpoint for endpoint in endpoints if endpoint.address == pinned.address] or endpoints
+
+    async def wait_for(self, key: str, seconds: float) -> None:
+        """Waits for another replica's word of a key. None may come: that is the client's mistake."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.get(key) is None:
+                    await self._news.wait()
 
     def set(self, key: str, endpoint: epp.Endpoint | None, *, share: bool) -> None:
         """None removes the pin."""
@@ -39,6 +56,8 @@ class Pins:
     def apply_updates(self, updates: list[Any], endpoints: Mapping[str, epp.Endpoint]) -> None:
         for digest, address in updates:
             self._store(digest, endpoints.get(address))
+        self._news.set()
+        self._news.clear()
 
     def _store(self, digest: bytes, endpoint: epp.Endpoint | None) -> None:
         pins, now = self._pins, self._now()

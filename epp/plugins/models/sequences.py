@@ -1,6 +1,5 @@
 """Keeps a stateful model's calls on the pod that has their state."""
 
-import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,7 +28,6 @@ class SequenceAffinity(Preparer, Screener, Booked, epp.ResponseHeaders, Shared):
 
     def setup(self) -> None:
         self._pins = Pins(self.context.now, self.params.idle_timeout)
-        self._news = asyncio.Event()
 
     def wants(self, request: epp.Request) -> bool:
         """A fast model's next call can reach this replica before word of where another one sent the first."""
@@ -37,18 +35,10 @@ class SequenceAffinity(Preparer, Screener, Booked, epp.ResponseHeaders, Shared):
         return self.sharing and step is not None and not step.start and self._pins.get(_key(request)) is None
 
     async def prepare(self, request: epp.Request) -> None:
-        try:
-            async with asyncio.timeout(0.75 * self.deadline):
-                while self.wants(request):
-                    await self._news.wait()
-        except TimeoutError:  # The client's mistake, and for the server to name.
-            return
+        await self._pins.wait_for(_key(request), 0.75 * self.deadline)
 
     def screen(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> Sequence[epp.Endpoint]:
-        if request.sequence is None or (pinned := self._pins.get(_key(request))) is None:
-            return endpoints
-        # By address: a pod that failed one readiness probe comes back as a new Endpoint, with its state intact.
-        return [endpoint for endpoint in endpoints if endpoint.address == pinned.address] or endpoints
+        return endpoints if request.sequence is None else self._pins.narrow(_key(request), endpoints)
 
     def on_booked(self, request: epp.Request, result: epp.SchedulingResult) -> None:
         if request.sequence is not None:
@@ -69,8 +59,6 @@ class SequenceAffinity(Preparer, Screener, Booked, epp.ResponseHeaders, Shared):
 
     def apply_updates(self, updates: list[Any], endpoints: Mapping[str, epp.Endpoint]) -> None:
         self._pins.apply_updates(updates, endpoints)
-        self._news.set()
-        self._news.clear()
 
 
 def _key(request: epp.Request) -> str:
