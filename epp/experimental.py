@@ -26,7 +26,7 @@ from epp.api.experimental_roles import (
     Steerer,
     UsageLimitPolicy,
 )
-from epp.api.forecast import Costs, Forecast, Forecaster, Speed
+from epp.api.forecast import Costs, Forecast, Forecaster, Shortlister, Speed
 from epp.api.grpc_framing import GRPC_PREFIX
 from epp.api.limits import Limits
 from epp.api.metrics import Legacy
@@ -80,6 +80,7 @@ __all__ = [
     "Screener",
     "SequenceStep",
     "Shared",
+    "Shortlister",
     "SparseLog",
     "Speed",
     "Stage",

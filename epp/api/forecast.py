@@ -55,6 +55,19 @@ class Forecaster(Plugin):
         """Returns what has been learned of the endpoint's speed, or None before anything has been measured."""
 
 
+class Shortlister(Plugin):
+    """A scorer that can tell cheaply which endpoints might win, so that a pick in a large pool scores only those.
+
+    It is asked when it is its profile's only scorer, and more than `large_pool` endpoints have passed the filters.
+    """
+
+    large_pool: ClassVar[int] = 32
+
+    @abstractmethod
+    def shortlist(self, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[int]:
+        """Returns the positions of the endpoints to score. If it returns none, all are scored."""
+
+
 class Costs(list[float]):
     """Scores that keep the costs behind them. A scorer returns these, and `epp explain` shows the parts.
 

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from epp.api.endpoint import Endpoint
 from epp.api.errors import BadResult, NotNow, Reject, busy, no_endpoints
-from epp.api.forecast import Costs
+from epp.api.forecast import Costs, Shortlister
 from epp.api.request import Request
 from epp.api.roles import Filter, Picker, Scorer
 from epp.scheduling.hooks import Hooks
 from epp.scheduling.record import Narrowing, ProfileRecord, Scoring
+
+SHORT_LIST = "short list"
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,15 @@ class Profile:
                     return busy(f"every endpoint is busy, according to {filter_.name!r}")
                 return no_endpoints(f"no endpoint passes {filter_.name!r}")
             endpoints = kept
+
+        only = self.scorers[0][0] if len(self.scorers) == 1 else None
+        if (
+            isinstance(only, Shortlister)
+            and len(endpoints) > only.large_pool
+            and (listed := hooks.optional("Shortlister", only, _shortlist, only, request, endpoints))
+        ):
+            record.narrowings.append(Narrowing(SHORT_LIST, endpoints, listed))
+            endpoints = listed
 
         totals = [0.0] * len(endpoints)
         for scorer, weight in self.scorers:
@@ -65,6 +76,10 @@ def _filter(filter_: Filter, request: Request, endpoints: Sequence[Endpoint]) ->
         return among(filter_.filter(request, endpoints), endpoints) or endpoints
     except NotNow:
         return endpoints
+
+
+def _shortlist(scorer: Shortlister, request: Request, endpoints: Sequence[Endpoint]) -> list[Endpoint]:
+    return [endpoints[position] for position in scorer.shortlist(request, endpoints)]
 
 
 def _score(scorer: Scorer, request: Request, endpoints: Sequence[Endpoint]) -> list[float]:
