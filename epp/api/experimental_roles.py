@@ -94,19 +94,32 @@ class OrderingPolicy(Plugin):
         """Within a flow the lowest key goes first, and equal keys go in order of arrival."""
 
 
+class FlowHead(tuple[float, int]):
+    """The (sort key, arrival number) of a flow's first request."""
+
+    enqueued_at: float
+
+
 class FairnessPolicy(Plugin):
     shares_queue_space: ClassVar[bool] = False
     """If true, a full band makes room for a short flow by refusing the last request of its longest."""
 
     @abstractmethod
-    def next_flow(self, heads: Mapping[str, tuple[float, int]]) -> str:
+    def next_flow(self, heads: Mapping[str, FlowHead]) -> str:
         """Chooses a flow of one band. `heads` has each one's best (sort key, arrival), least recently served first."""
 
 
 class UsageLimitPolicy(Plugin):
+    ask_again_in: ClassVar[float | None] = None
+    """Seconds, for a policy whose ceilings may rise with no change in the pool."""
+
     @abstractmethod
     def ceiling(self, priority: int) -> float:
         """The saturation at which this band stops dispatching."""
+
+    def ceiling_among(self, priority: int, priorities: Sequence[int], saturation: float) -> float:
+        """Override it for a ceiling that depends on the priorities in use (highest first), or on the saturation."""
+        return self.ceiling(priority)
 
 
 class Screener(Plugin):

@@ -44,7 +44,13 @@ def _settings(
         usage_limit=plugins.named(spec.usage_limit_policy_plugin_ref or "static-usage-limit-policy", UsageLimitPolicy),
         ttl=spec.default_request_ttl or math.inf,
         empty_pool_ttl=None if empty_pool_ttl is None else empty_pool_ttl or math.inf,
+        eviction_grace=_eviction_grace(admission.detector) if spec.enable_eviction else None,
     )
+
+
+def _eviction_grace(detector: SaturationDetector) -> float:
+    """Our own counts fall at once. A server's metrics must be read again, and are trusted for two seconds."""
+    return 0.01 if detector.type_name == "concurrency-detector" else 2.3
 
 
 def _max_bytes(config: PickerConfig, limits: Limits) -> int:

@@ -78,6 +78,8 @@ class FlowControlSpec(Params):
     """One for each priority that needs its own settings."""
     usage_limit_policy_plugin_ref: str = ""
     """Sets the saturation at which dispatch stops; otherwise `static-usage-limit-policy`."""
+    enable_eviction: bool = False
+    """Ends running requests with a priority below 0 when one that outranks them is waiting for room."""
 
     @field_validator("priority_bands")
     @classmethod

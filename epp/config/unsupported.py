@@ -12,11 +12,7 @@ NEAREST_TYPE = {
     "mm-embeddings-cache-producer": "approx-prefix-cache-producer",
     "mm-embeddings-cache-scorer": "prefix-cache-scorer",
     # Latency prediction
-    "predicted-latency-producer": "inflight-load-producer",
-    "predicted-latency-scorer": "marginal-cost-scorer",
-    "latency-scorer": "marginal-cost-scorer",
-    "slo-headroom-tier-filter": "utilization-filter",
-    "latency-slo-admitter": "probabilistic-admitter",
+    "predicted-latency-scorer": "latency-scorer",
     # Labels and topology
     "header-label-affinity-scorer": "session-affinity-scorer",
     "topology-extractor": "label-selector-filter",
@@ -36,12 +32,6 @@ NEAREST_TYPE = {
     "sglanghttp-parser": "passthrough-parser",
     "vertexai-parser": "passthrough-parser",
     "request-attribute-reporter": "openai-parser",
-    # Flow control
-    "program-aware-fairness": "round-robin-fairness-policy",
-    "priority-holdback-policy": "static-usage-limit-policy",
-    "soft-reflective-ceiling-policy": "static-usage-limit-policy",
-    "sheddable-eviction-filter": "probabilistic-admitter",
-    "priority-then-time-eviction-order-policy": "probabilistic-admitter",
     # Gone from the Go picker too
     "decision-tree-filter": "utilization-filter",
     "low-queue-filter": "utilization-filter",
@@ -54,7 +44,6 @@ NEAREST_TYPE = {
 _REPLICAS = "replicas share their state through --state-url"
 _UNDEFINED = "no release of the Go picker defines what it means"
 _FIELDS = {
-    "flowControl.enableEviction": "running requests are never evicted; limit them with defaultNegativePriorityBand",
     "flowControl.bandSelectionPolicyPluginRef": _UNDEFINED,
     "requestHandler.composeFairnessIDs": _UNDEFINED,
     "dataLayer.peerDiscovery": _REPLICAS,
@@ -67,7 +56,6 @@ _FIELDS = {
 _BAND_FIELDS = ("maxBytesPerFlow", "maxRequestsPerFlow")
 _PARAMETERS = {
     "token-producer": {"udsTokenizerConfig": "use vllm.url, or no parameters for an estimate"},
-    "prefix-cache-affinity-filter": {"latencyPredictionInfoProducerName": "latency is not predicted; remove it"},
 }
 
 

@@ -30,6 +30,12 @@ TYPE_ALIASES = {
 _IDLE_GATES = ("dataLayer", "enableLegacyMetrics", "haPopulateNonLeaderDatastore", "prepareDataPlugins")
 _SWITCHES = {"1": True, "t": True, "true": True, "0": False, "f": False, "false": False}
 
+_BUILT_IN_PARTS = (
+    "endpoint-notification-source",  # Every plugin that follows the pool is told of its changes.
+    "sheddable-eviction-filter",  # These two are what `enableEviction` does.
+    "priority-then-time-eviction-order-policy",
+)
+
 _FLAT_DISAGG = {
     "decodeProfile": ("profiles", "decode"),
     "prefillProfile": ("profiles", "prefill"),
@@ -61,7 +67,7 @@ def upgrade(root: Node, environment: Mapping[str, str], gates: Sequence[str] = (
     step.fields()
     step.gates(environment.get(FLOW_CONTROL_VARIABLE, ""), gates)
     step.types()
-    step.notification_sources()
+    step.built_in_parts()
     step.parameters()
     step.prefix_producers()
     step.pd_thresholds()
@@ -135,8 +141,8 @@ class Upgrade:
                 plugin.entries["name"] = old  # References still use the old type as its name.
             plugin.entries["type"] = Node.of(TYPE_ALIASES[old.text], old.line, old.path)
 
-    def notification_sources(self) -> None:
-        """Every plugin that follows the pool is told of its changes, so these sources need no wiring."""
+    def built_in_parts(self) -> None:
+        """Takes out the plugins whose work the picker does without being asked."""
         watches = list(self._plugins("k8s-notification-source"))
         for watch in watches:
             kind, version = (watch.at("parameters", name).text for name in ("kind", "version"))
@@ -144,7 +150,7 @@ class Upgrade:
                 self.faults.append(Invalid(watch, "k8s-notification-source needs the parameters `version` and `kind`"))
             elif kind != "Pod":
                 self.notices.append((watch, f"no plugin reads {kind} objects, so they are not watched"))
-        sources = [*self._plugins("endpoint-notification-source"), *watches]
+        sources = [*(plugin for type_name in _BUILT_IN_PARTS for plugin in self._plugins(type_name)), *watches]
         names = {_name_of(source) for source in sources}
         plugins = self.root.at("plugins").items
         plugins[:] = [plugin for plugin in plugins if plugin not in sources]

@@ -133,6 +133,7 @@ class Stream:
             self._inbound.request_headers()
             return
         exchange = self._exchange = self._director.open(headers)
+        exchange.interrupt = self.fail
         processor.admit(self)
         body = body_modes.choose(exchange, modes, message.request_headers.end_of_stream, processor.budget, send)
         self._inbound = Inbound(self, processor, self._director, exchange, body)

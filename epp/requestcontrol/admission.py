@@ -21,7 +21,7 @@ _ROLES_BY_STAGE = {
 class Admission:
     def __init__(self, pool: Pool, detector: SaturationDetector, hooks: Hooks) -> None:
         self._pool = pool
-        self._detector = detector
+        self.detector = detector
         self._hooks = hooks
         self._members: Sequence[Endpoint] = ()
         self._stages: Mapping[str, Sequence[Endpoint]] = {}
@@ -46,16 +46,16 @@ class Admission:
             raise busy("system saturated, sheddable request dropped")
 
     def at_capacity(self, endpoints: Sequence[Endpoint]) -> Collection[Endpoint]:
-        return self._hooks.optional("Saturation", self._detector, self._detector.at_capacity, endpoints) or ()
+        return self._hooks.optional("Saturation", self.detector, self.detector.at_capacity, endpoints) or ()
 
     def _saturation_of(self, endpoints: Sequence[Endpoint]) -> float:
         """A failing pod only looks idle. If its room counted, the queue would drain into it."""
         best = min(endpoint.health for endpoint in endpoints)
         counted = [endpoint for endpoint in endpoints if endpoint.health is best]
-        return self._hooks.optional("Saturation", self._detector, self._measure, counted) or 0.0
+        return self._hooks.optional("Saturation", self.detector, self._measure, counted) or 0.0
 
     def _measure(self, endpoints: Sequence[Endpoint]) -> float:
-        return max(0.0, float(self._detector.saturation(endpoints)))
+        return max(0.0, float(self.detector.saturation(endpoints)))
 
     def _current_stages(self) -> Mapping[str, Sequence[Endpoint]]:
         members = self._pool.endpoints

@@ -171,6 +171,9 @@ class Director:
         if exchange.closed:
             return
         exchange.closed = True
+        if self.queue is not None and exchange.interrupt is not None:
+            self.queue.evictor.discard(exchange.interrupt)
+        exchange.interrupt = None  # It and its owner hold each other.
         if exchange.waiting is not None:
             exchange.waiting.cancel()
             exchange.waiting = None
@@ -218,6 +221,8 @@ class Director:
         request.result = result
         pipeline.scheduler.learn_stages(result)
         self._bookings.book(exchange, result)
+        if request.priority < 0 and exchange.interrupt is not None and (queue := self._queue_for(request)):
+            queue.evictor.add(request.priority, exchange.interrupt)
         for keeper in exchange.plugins.booked:
             pipeline.hooks.optional("Booked", keeper, keeper.on_booked, request, result)
         if exchange.shadow is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -40,6 +40,8 @@ class Exchange:
     response: Response | None = None
     """Set when an endpoint is picked."""
     refusal: Reject | None = None
+    interrupt: Callable[[Reject], None] | None = None
+    """Its owner's way to answer in the server's place and close it. Without one, it cannot be evicted."""
     shadow: Exchange | None = None
     """A copy for the shadow config, whose bookkeepers follow the real placements."""
     usage_filter: ResponseFilter | None = None

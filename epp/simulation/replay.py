@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from random import Random
 
@@ -54,8 +54,8 @@ class _Call:
     turn: Turn
     director: Director
     exchange: Exchange
-    prefiller: Pod | None = None
-    prefill: Job | None = None
+    jobs: list[tuple[Pod, Job]] = field(default_factory=list)
+    """A prefill pod's comes first."""
 
 
 class _Replay:
@@ -130,6 +130,7 @@ class _Replay:
         self._arrived += 1
         call = _Call(turn, director, director.open(wire.request_headers(turn, number, self._scenario.slo)))
         wire.ARRIVAL[call.exchange.request] = arrival
+        call.exchange.interrupt = partial(self._evict, call)
         try:
             if arrival.prompt_tokens > director.context.limits.body_bytes // BYTES_PER_TOKEN:
                 raise Reject("the body is too large", 413)
@@ -146,7 +147,7 @@ class _Replay:
 
     def _after_waiting(self, call: _Call, waiting: asyncio.Task[None]) -> None:
         self._queued -= 1
-        if waiting.cancelled():
+        if waiting.cancelled() or call.exchange.closed:
             return
         try:
             waiting.result()
@@ -158,11 +159,10 @@ class _Replay:
     def _forward(self, call: _Call) -> None:
         """As the decode pod's sidecar does: first to the prefill pod, if the picker named one, for one token."""
         request = call.exchange.request
-        request.body, request.prompt, request.raw_fields = b"", b"", {}
+        request._release_body()
         self._share()
         if prefiller := call.director.pool.by_address.get(request.headers.get("x-prefiller-host-port", "")):
-            call.prefiller = POD[prefiller]
-            call.prefill = self._submit(call, call.prefiller, 1, lambda _: self._decode(call))
+            self._submit(call, POD[prefiller], 1, lambda _: self._decode(call))
         else:
             self._decode(call)
 
@@ -175,22 +175,23 @@ class _Replay:
             changes = exchange.response._header_changes
             call.turn.session.echoed.update({name: value for name, value in changes.items() if value})
 
-    def _submit(self, call: _Call, pod: Pod, output_tokens: int, on_progress: Callable[[Job], None]) -> Job | None:
+    def _submit(self, call: _Call, pod: Pod, output_tokens: int, on_progress: Callable[[Job], None]) -> bool:
         arrival = call.turn.arrival
         job = Job(
             prompt_tokens=max(1, arrival.prompt_tokens),
             output_tokens=output_tokens,
             blocks=arrival.blocks,
             on_progress=on_progress,
-            prefilled_elsewhere=call.prefill is not None,
+            prefilled_elsewhere=bool(call.jobs),
         )
         try:
             pod.engine.submit(job)
         except ValueError:
             self._respond(call, {":status": "400"})
             self._end(call, None)
-            return None
-        return job
+            return False
+        call.jobs.append((pod, job))
+        return True
 
     def _respond(self, call: _Call, headers: dict[str, str]) -> None:
         responses = call.director.responses
@@ -200,8 +201,9 @@ class _Replay:
     def _on_tokens(self, call: _Call, job: Job) -> None:
         exchange, responses, response = call.exchange, call.director.responses, call.exchange.response
         assert response is not None
-        if call.prefiller is not None:  # Its booking ends with the first token.
-            call.prefiller.catch_up()
+        prefiller, prefill = call.jobs[0]
+        if prefill is not job:  # Its booking ends with the first token.
+            prefiller.catch_up()
             self._share()
         if exchange.bodies_on:
             if response.first_chunk_at is None:
@@ -211,8 +213,12 @@ class _Replay:
                 responses.chunk(exchange, wire.last_events(job), True)
         if job.done:
             times = exchange.request.received_at, response.routed_at, job.first_token_at, self._loop.time()
-            cached_tokens = (call.prefill or job).cached_tokens
-            self._end(call, Served(POD[response.endpoint].number, *times, cached_tokens, call.turn.arrival))
+            self._end(call, Served(POD[response.endpoint].number, *times, prefill.cached_tokens, call.turn.arrival))
+
+    def _evict(self, call: _Call, refusal: Reject) -> None:
+        for pod, job in call.jobs:
+            pod.engine.cancel(job)
+        self._refuse(call, refusal)
 
     def _refuse(self, call: _Call, refusal: Reject) -> None:
         call.exchange.refusal = refusal

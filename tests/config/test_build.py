@@ -150,7 +150,6 @@ FAULTS = {
     "featureGates: [flowControl]\nflowControl:\n  defaultPriorityBand:\n    orderingPolicyRef: queue-scorer": (
         "f:4: flowControl.defaultPriorityBand.orderingPolicyRef: 'queue-scorer' is not of the kind"
     ),
-    "flowControl:\n  enableEviction: true": "f:2: flowControl.enableEviction: enableEviction is not supported; running",
     "dataLayer:\n  peerDiscovery: {pluginRef: a}": "f:2: dataLayer.peerDiscovery: peerDiscovery is not supported",
     "plugins:\n- type: tokenizer\n  parameters:\n    udsTokenizerConfig: {socketFile: a}": (
         "f:4: plugins[0].parameters.udsTokenizerConfig: udsTokenizerConfig is not supported; use vllm.url"

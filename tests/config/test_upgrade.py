@@ -34,7 +34,7 @@ SPELLINGS = {
         "featureGates: [flowControl]",
     ),
     "gates that are off": ("featureGates: [flowControl=false, haPopulateNonLeaderDatastore=false]", "{}"),
-    "features that are off": ("flowControl: {enableEviction: false}", "{}"),
+    "features that are off": ("requestHandler: {composeFairnessIDs: false}", "{}"),
     "types": (
         """plugins: [{type: by-label-selector}, {type: tokenizer}, {type: model-server-protocol-metrics, name: m},
                      {type: prefill-header-handler}]""",

@@ -6,9 +6,12 @@ import json
 import random
 
 import aiohttp
+import httpx
 import psutil
+import pytest
 from aiohttp import web
 
+from tests.harness.envoy import BODIES_OFF, Wiring
 from tests.harness.processes import eventually
 
 LIMIT, PODS, QUEUE = 7, 2, 40
@@ -110,6 +113,34 @@ async def test_three_times_the_pools_capacity(stack):
     assert load.served("urgent") == 30 * 9
     assert {answer[1:] for answer in load.answers} == {(200, None, None), (429, "rejected-saturated", "1")}
     assert [backend.most_active for backend in backends] == [LIMIT] * PODS
+
+
+@pytest.mark.parametrize("wiring", [Wiring(), BODIES_OFF], ids=["duplex", "bodies-off"])
+async def test_a_sheddable_request_is_evicted_before_and_during_its_answer(stack, wiring):
+    (backend,) = await stack.backends(1)
+    (stack.folder / "objectives.yaml").write_text(OBJECTIVES.replace("urgent", "batch").replace("10", "-1"))
+    config = CONFIG.replace(f"maxConcurrency: {LIMIT}", "maxConcurrency: 1") + "  enableEviction: true\n"
+    flag = f"--objectives-file={stack.folder / 'objectives.yaml'}"
+    picker, client = await stack.gateway([backend], flag, config=config, wiring=wiring)
+    post = {"url": "/v1/completions", "json": {"model": "m", "prompt": "hello"}}
+    batch = {"x-llm-d-inference-objective": "batch"}
+
+    unanswered = asyncio.create_task(client.post(**post, headers={**batch, "x-hold": "headers"}))
+    await eventually(lambda: backend.active == 1)
+    assert (await client.post(**post)).status_code == 200
+    evicted = await unanswered
+    assert (evicted.status_code, evicted.headers["x-llm-d-request-dropped-reason"]) == (429, "evicted")
+    await eventually(lambda: backend.active == 0)
+
+    async with client.stream("POST", **post, headers={**batch, "x-hold": "stream"}) as streaming:
+        events = streaming.aiter_bytes()
+        assert b"served_by" in await anext(events)
+        assert (await client.post(**post)).status_code == 200
+        with pytest.raises(httpx.TransportError):
+            await anext(events)
+    await eventually(lambda: backend.active == 0)
+    assert picker.metric("llm_d_epp_flow_control_revocations_total") == 2
+    await eventually(lambda: picker.metric("llm_d_epp_request_running") == 0)
 
 
 async def test_every_gauge_returns_to_zero_however_clients_leave(stack):

@@ -257,3 +257,27 @@ def test_capacity_in_users_and_its_two_ends():
         return found.load, found.is_bounded
 
     assert [users(0.75), users(0.05), users(100)] == [(7, True), (0, True), (80, False)]
+
+
+def test_an_evicted_request_frees_its_pod_and_counts_as_refused():
+    config = load.load_text(
+        """
+featureGates: [flowControl]
+plugins: [{type: concurrency-detector, parameters: {maxConcurrency: 1}}]
+flowControl: {saturationDetector: {pluginRef: concurrency-detector}, enableEviction: true}
+"""
+    )
+    arrivals = [Arrival(0, 100, 9000, priority=-1), Arrival(1, 100, 1)]
+    outcome = replay(scenario(arrivals=arrivals, pods=[replace(SPEC, max_running=1)]), config)
+    assert outcome.refusals == arrivals[:1] and outcome.served[0].ttft < 0.05
+
+
+def test_the_latency_scorer_finds_the_fast_pod_once_the_model_has_measured_it():
+    workload = Synthetic(per_second=2, own_tokens=1000, output_tokens=100)
+    uneven = scenario(workload, 150, pods=[SPEC, SPEC.at_speed(0.3)])
+    predicting, blind = (
+        replay(uneven, load.load_text(f"plugins: [{{type: latency-scorer}}, {producer}]"))
+        for producer in ("", "{type: predicted-latency-producer, parameters: {predictInProduce: false}}")
+    )
+    assert not predicting.plugin_errors
+    assert predicting.summary()["e2e_mean"] < 0.8 * blind.summary()["e2e_mean"]

@@ -4,12 +4,12 @@ import asyncio
 import math
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from heapq import nsmallest
 from operator import attrgetter
 
 from epp.api.errors import BadResult
-from epp.api.experimental_roles import FairnessPolicy, OrderingPolicy
+from epp.api.experimental_roles import FairnessPolicy, FlowHead, OrderingPolicy
 from epp.api.metrics import OVERFLOW
 from epp.api.request import Request
 from epp.scheduling.hooks import Hooks
@@ -38,7 +38,7 @@ class Item:
     enqueued_at: float
     expires_at: float
     flow: str = ""
-    rank: tuple[float, int] = (0.0, 0)
+    rank: FlowHead = field(init=False)
     timer: asyncio.TimerHandle | None = None
     """None when it has no deadline."""
     retry: asyncio.TimerHandle | None = None
@@ -85,7 +85,7 @@ class Band:
         self.held = 0
         self.flows: dict[str, list[Item]] = {}
         """Least recently served first."""
-        self._heads: dict[str, tuple[float, int]] = {}
+        self._heads: dict[str, FlowHead] = {}
         """In the same order, the rank of the first request that is not held, for each flow that has one."""
         self._in_turn: dict[str, list[Item]] = {}
         self._flow_bytes: dict[str, int] = {}
@@ -102,7 +102,11 @@ class Band:
     def add(self, item: Item) -> None:
         key = self._hooks.optional("Ordering", self.settings.ordering, self._sort_key, item)
         self._arrivals += 1
-        item.flow, item.rank = self._flow_for(item.request), (math.inf if key is None else key, self._arrivals)
+        item.flow, item.rank = (
+            self._flow_for(item.request),
+            FlowHead((math.inf if key is None else key, self._arrivals)),
+        )
+        item.rank.enqueued_at = item.enqueued_at
         insort(self.flows.setdefault(item.flow, []), item, key=_rank)
         self._give_turn(item)
         self._flow_bytes[item.flow] = self._flow_bytes.get(item.flow, 0) + item.size

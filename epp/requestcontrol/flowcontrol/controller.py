@@ -3,7 +3,7 @@
 - A request waits while the pool is empty, or saturated for it or for a waiting request that outranks it.
 - One whose plan says "not now" is held: it keeps its place, and others pass it until it is tried again.
 - The dispatcher commits each request itself. Merely waking the waiters would let all of them through.
-- Whatever may free capacity wakes the dispatcher through `Pool.on_change`. Nothing polls.
+- Whatever may free capacity wakes the dispatcher through `Pool.on_change`. Only a ceiling policy may poll.
 - Every request leaves through `_leave`, once.
 """
 
@@ -18,8 +18,10 @@ from epp.api.errors import NotNow
 from epp.api.metrics import MetricScope
 from epp.api.request import Request
 from epp.requestcontrol.flowcontrol.band import Band, BandStatus, Capacity, Item, a_number
+from epp.requestcontrol.flowcontrol.eviction import Evictor
 from epp.requestcontrol.flowcontrol.metrics import FlowMetrics
 from epp.requestcontrol.flowcontrol.outcomes import QueueOutcome
+from epp.requestcontrol.flowcontrol.priorities import PrioritiesInUse
 from epp.requestcontrol.flowcontrol.settings import FlowSettings
 from epp.state.pool import Pool
 
@@ -46,16 +48,23 @@ class FlowController:
         self._pool_was_empty = not pool.endpoints
         self._round_is_due = self._may_fit_now = self._closed = False
         self._sweep: asyncio.TimerHandle | None = None
+        self._ceiling_timer: asyncio.TimerHandle | None = None
+        self._priorities = PrioritiesInUse()
+        self.evictor = Evictor(pool, self._scope, context.now, self._ask_for_round)
         self._scope.publish()
         pool.on_change.append(self._on_pool_change)
 
     def dispatch_at_once(self, request: Request, commit: Callable[[], None]) -> bool:
         """Commits the request, and raises what that raises, unless it has to wait."""
         started = perf_counter()
+        self._priorities.note(request.priority, self._now())
         for priority, band in self._bands.items():
             if priority >= request.priority and (band.has_turns or self._may_fit_now):
                 return False
-        if not self._has_room_for(request.priority):
+        if not self._pool.endpoints:
+            return False
+        saturation = self._settings.admission.saturation()
+        if saturation >= self._ceiling(request.priority, saturation):
             return False
         try:
             commit()
@@ -120,17 +129,32 @@ class FlowController:
     def _band_in_turn(self) -> Band | None:
         """The highest with a request that is not held, if the pool has room for it."""
         priority = max((priority for priority, band in self._bands.items() if band.has_turns), default=None)
-        return self._bands[priority] if priority is not None and self._has_room_for(priority) else None
+        if priority is None or not self._pool.endpoints:
+            return None
+        saturation = self._settings.admission.saturation()
+        if saturation < (ceiling := self._ceiling(priority, saturation)):
+            return self._bands[priority]
+        self._on_held_up(priority, saturation, ceiling)
+        return None
 
-    def _has_room_for(self, priority: int) -> bool:
-        if not self._pool.endpoints:
-            return False
+    def _ceiling(self, priority: int, saturation: float) -> float:
         settings = self._settings
-        ceiling = settings.hooks.optional("UsageLimit", settings.usage_limit, self._ceiling, priority)
-        return settings.admission.saturation() < (1.0 if ceiling is None else ceiling)
+        ceiling = settings.hooks.optional("UsageLimit", settings.usage_limit, self._ask_ceiling, priority, saturation)
+        return 1.0 if ceiling is None else ceiling
 
-    def _ceiling(self, priority: int) -> float:
-        return a_number(self._settings.usage_limit.ceiling(priority))
+    def _ask_ceiling(self, priority: int, saturation: float) -> float:
+        priorities = self._priorities.ranked(priority, self._settings.bands, self._now())
+        return a_number(self._settings.usage_limit.ceiling_among(priority, priorities, saturation))
+
+    def _on_held_up(self, priority: int, saturation: float, ceiling: float) -> None:
+        """The first band in line has met its ceiling."""
+        grace, delay = self._settings.eviction_grace, self._settings.usage_limit.ask_again_in
+        if grace is not None:
+            self.evictor.make_room(priority, saturation, ceiling, grace)
+        if self._ceiling_timer is not None:
+            self._ceiling_timer.cancel()
+        if delay is not None and saturation < 1:
+            self._ceiling_timer = asyncio.get_running_loop().call_later(delay, self._ask_for_round)
 
     def _pass(self, request: Request, outcome: QueueOutcome, started: float) -> None:
         """Accounts for a request that never waited."""

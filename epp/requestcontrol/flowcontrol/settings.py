@@ -22,6 +22,8 @@ class FlowSettings:
     """Seconds, or infinity."""
     empty_pool_ttl: float | None
     """If set, it applies while the pool is empty, and `ttl` runs from when the pool gains an endpoint."""
+    eviction_grace: float | None
+    """If set, running requests may be evicted, and this is how long the detector needs to show what that freed."""
 
     def band(self, priority: int) -> BandSettings:
         return self.bands.get(priority) or (self.negative_band if priority < 0 else self.default_band)
