@@ -66,6 +66,8 @@ class App:
             response_bodies=flags.response_bodies,
             subset_hint=not flags.disable_endpoint_subset_filter,
             emit_scores=flags.emit_endpoint_scores,
+            max_pick_delay=flags.max_pick_delay,
+            on_grpcio=flags.transport == "grpcio",
             replica_key=os.environ.get("EPP_REPLICA_KEY", ""),
         )
         self.processor = Processor(self.director, options)
@@ -163,6 +165,7 @@ class App:
                 host=host,
                 port=flags.grpc_port,
                 processor=self.processor,
+                budget=self.processor.budget,
                 unary=Health(lambda: not self.draining).methods() if flags.health_checking else {},
                 tls=self._tls(),
                 max_receive_bytes=flags.grpc_max_recv_msg_size or max(flags.max_body_size + MIB, 256 * MIB),

@@ -10,8 +10,9 @@ from typing import Any, NoReturn
 from epp.api.errors import SetupError
 from epp.api.limits import Limits
 from epp.api.units import parse_duration, parse_quantity
+from epp.cli.memory import container_limit
 
-TRANSPORTS = ("grpcio", "direct")
+TRANSPORTS = ("direct", "grpcio")
 _TRUE, _FALSE = ("1", "t", "true"), ("0", "f", "false")
 
 
@@ -168,7 +169,13 @@ def build_parser(introduction: str = "") -> argparse.ArgumentParser:
     add("--max-request-body-size", size_or_nothing, None, "the same; empty allows up to --max-buffered-size")
     add("--max-inflated-size", size_limit, f"{limits.inflated_bytes >> 20}Mi", "a compressed body, once inflated")
     add("--max-json-depth", count, limits.json_depth, "nesting in a JSON body")
-    add("--max-buffered-size", size_limit, f"{limits.buffered_bytes >> 20}Mi", "all request bytes held at one time")
+    add(
+        "--max-buffered-size",
+        size_limit,
+        f"{limits.buffered_bytes >> 20}Mi",
+        "all bodies and unsent replies held at one time; unless given, a quarter of any container memory limit",
+    )
+    add("--max-pick-delay", duration, "250ms", "the wait for an overloaded picker, past which it refuses; 0 never does")
     add("--body-timeout", time_limit, f"{limits.body_seconds:g}s", "the time to send a request body")
     add("--max-streams", count, limits.streams, "concurrent requests")
     add(
@@ -254,9 +261,11 @@ def parse(arguments: Sequence[str], introduction: str = "") -> argparse.Namespac
         parser.error("--shadow-sample is a share from 0 to 1, such as 0.1 for a tenth of the requests")
     if flags.client_ca_file and not flags.secure_serving:
         parser.error("--client-ca-file needs TLS, which --secure-serving turns off")
+    flags.given = {word.partition("=")[0] for word in arguments}
+    if "--max-buffered-size" not in flags.given and (memory_limit := container_limit()):
+        flags.max_buffered_size = memory_limit // 4  # A body is copied several times while it is parsed.
     if flags.max_request_body_size is not None:
         flags.max_body_size = flags.max_request_body_size or flags.max_buffered_size
-    flags.given = {word.partition("=")[0] for word in arguments}
     flags.notices = [f"{name} has no effect here" for name in WITHOUT_EFFECT if _value(flags, name) is not None]
     # A template leaves an empty word where it leaves a flag out.
     flags.notices += [f"{word!r} is ignored; a boolean flag takes its value after =" for word in strays if word]

@@ -93,8 +93,13 @@ class BufferedBody(RequestBody):
     def begin(self) -> None:
         self._send(replies.headers_reply("request_headers", self._request))
 
+    def reserve(self) -> None:
+        """Claims room for the body before Envoy sends it, for a transport that cannot refuse it on its way in."""
+        self.upload.claim.take(self.declared_size or 0)
+
     def add(self, chunk: bytes, end: bool) -> None:
         if not self.upload.ended:
+            self.upload.settle()
             self.upload.add(chunk)
             self.upload.ended = self._has_come = True
             if len(chunk) < (self.declared_size or 0):

@@ -7,7 +7,7 @@ SMALL_BODY_BYTES = 64 * 1024
 
 
 class Budget:
-    """The bytes that all streams hold. The last eighth is kept for small requests."""
+    """The bytes held in bodies, incomplete messages and unsent replies. The last eighth is kept for small requests."""
 
     def __init__(self, limits: Limits) -> None:
         self.body_limit = limits.body_bytes
@@ -17,6 +17,10 @@ class Budget:
     def check_size(self, size: int) -> None:
         if size > self.body_limit:
             raise Reject(f"the request body is larger than the limit of {self.body_limit} bytes", 413)
+
+    def check_room(self, amount: int, is_small: bool) -> None:
+        if self.used + amount > (self.total_limit if is_small else self.total_limit * 7 // 8):
+            raise busy("too many request bytes are waiting in the picker")
 
     def check_backlog(self, size: int) -> None:
         """Bounds the messages that gather behind a request while it is queued, or an earlier message is being read."""
@@ -35,13 +39,15 @@ class Claim:
 
     def take(self, amount: int) -> None:
         """Adds bytes if there is room for them, and otherwise refuses the request."""
-        budget, size = self.budget, self.size + amount
-        if budget.used + amount > (budget.total_limit if size <= SMALL_BODY_BYTES else budget.total_limit * 7 // 8):
-            raise busy("too many request bytes are waiting in the picker")
-        budget.used += amount
-        self.size = size
+        self.budget.check_room(amount, self.size + amount <= SMALL_BODY_BYTES)
+        self.budget.used += amount
+        self.size += amount
+
+    def add(self, amount: int) -> None:
+        """Counts bytes that are held already, so that others are refused in their place. `amount` may be negative."""
+        self.budget.used += amount
+        self.size += amount
 
     def resize(self, size: int) -> None:
-        """Records what is held now, whether or not there is room for it."""
         self.budget.used += size - self.size
         self.size = size

@@ -11,6 +11,7 @@ from collections import deque
 
 import grpc
 
+from epp.extproc.budget import Budget, Claim
 from epp.extproc.processor import Processor
 
 Call = grpc.aio.ServicerContext[bytes, bytes]
@@ -22,11 +23,12 @@ _GATEWAY_GONE = (grpc.aio.BaseError, asyncio.InvalidStateError)
 class Pump:
     """Replies to a message are written before the next is read. Those that come later have a task of their own."""
 
-    __slots__ = ("_call", "_finished", "_late_writer", "_over", "_reader", "_reading", "_replies", "_stream")
+    __slots__ = ("_call", "_finished", "_late_writer", "_over", "_reader", "_reading", "_replies", "_stream", "_unsent")
 
-    def __init__(self, call: Call, processor: Processor) -> None:
+    def __init__(self, call: Call, processor: Processor, budget: Budget) -> None:
         self._call = call
         self._replies: deque[bytes] = deque()
+        self._unsent = Claim(budget)
         self._finished = False
         self._reading = False
         """The reader waits for a message, and so cannot write."""
@@ -43,6 +45,7 @@ class Pump:
         finally:
             self._finished = True
             self._replies.clear()
+            self._unsent.resize(0)
             self._stream.closed()
             del self._stream
         await asyncio.sleep(STATUS_DELAY_SECONDS)
@@ -50,6 +53,7 @@ class Pump:
     def send(self, reply: bytes) -> None:
         if not self._finished:
             self._replies.append(reply)
+            self._unsent.add(len(reply))
             self._write_if_reading()
 
     def finish(self) -> None:
@@ -62,19 +66,17 @@ class Pump:
             self._late_writer = asyncio.create_task(self._write_late())
 
     async def _read(self) -> None:
-        call, replies = self._call, self._replies
         try:
             while not self._finished:
                 self._reading = True
-                message = await call.read()
+                message = await self._call.read()
                 self._reading = False
                 if self._late_writer is not None:
                     await self._late_writer  # grpcio allows one write at a time.
                 if not self._finished:
                     self._deliver(message)
                 del message  # It may be a whole body, and the next read may be minutes away.
-                while replies:
-                    await call.write(replies.popleft())
+                await self._write()
         except _GATEWAY_GONE:
             self._over.cancel()  # A status on the dead call would be logged as an error.
         finally:
@@ -86,10 +88,15 @@ class Pump:
         else:
             self._stream.closed()
 
+    async def _write(self) -> None:
+        while self._replies:
+            reply = self._replies.popleft()
+            await self._call.write(reply)
+            self._unsent.add(-min(len(reply), self._unsent.size))  # A call that ended meanwhile has given it back.
+
     async def _write_late(self) -> None:
         try:
-            while self._replies:
-                await self._call.write(self._replies.popleft())
+            await self._write()
         except _GATEWAY_GONE:
             self._over.cancel()
         self._late_writer = None

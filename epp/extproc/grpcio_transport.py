@@ -10,11 +10,20 @@ from google.protobuf.message import DecodeError
 
 from epp.api.endpoint import join_address
 from epp.api.errors import SetupError
+from epp.extproc.budget import Budget
 from epp.extproc.grpcio_pump import Call, Pump
 from epp.extproc.messages import SERVICE
 from epp.extproc.processor import Processor
 from epp.extproc.tls import Tls
-from epp.extproc.transport import CONNECTION_AGE_SECONDS, KEEPALIVE_SECONDS, Listener, Server, cannot_listen
+from epp.extproc.transport import (
+    CONNECTION_AGE_SECONDS,
+    HEADER_BYTES,
+    KEEPALIVE_SECONDS,
+    STREAMS_A_CONNECTION,
+    Listener,
+    Server,
+    cannot_listen,
+)
 
 _NO_LIMIT = 2**31 - 1
 _OPTIONS = {
@@ -23,6 +32,11 @@ _OPTIONS = {
     # By default a burst of over 1,000 streams is cancelled at random. The picker has its own limit, and answers 429.
     "grpc.server.max_pending_requests": _NO_LIMIT,
     "grpc.server.max_pending_requests_hard_limit": _NO_LIMIT,
+    "grpc.max_concurrent_streams": STREAMS_A_CONNECTION,
+    # Otherwise calls are refused that the gateway sent before it heard of that limit, or that replace cancelled ones.
+    "grpc.http.overload_protection": 0,
+    "grpc.max_metadata_size": HEADER_BYTES,
+    "grpc.absolute_max_metadata_size": HEADER_BYTES,
     # By default a gateway that pings more than once in five minutes is cut off.
     "grpc.http2.max_ping_strikes": 0,
     "grpc.keepalive_time_ms": KEEPALIVE_SECONDS * 1000,
@@ -43,7 +57,8 @@ async def serve(listener: Listener) -> Server:
         _, service, name = path.split("/")
         handlers.setdefault(service, {})[name] = grpc.unary_unary_rpc_method_handler(_unary(method))
     if listener.processor is not None:
-        handlers[SERVICE] = {"Process": grpc.stream_stream_rpc_method_handler(_process(listener.processor))}
+        process = _process(listener.processor, listener.budget)
+        handlers[SERVICE] = {"Process": grpc.stream_stream_rpc_method_handler(process)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*entry) for entry in handlers.items()])
 
     address = join_address(listener.host, listener.port)
@@ -108,8 +123,8 @@ def _unary(method: Callable[[bytes], bytes]) -> Callable[..., object]:
     return handle
 
 
-def _process(processor: Processor) -> Callable[..., object]:
+def _process(processor: Processor, budget: Budget) -> Callable[..., object]:
     async def handle(_: object, call: Call) -> None:
-        await Pump(call, processor).serve()
+        await Pump(call, processor, budget).serve()
 
     return handle

@@ -2,7 +2,7 @@
 
     GATHERING    until the first unit is whole: the body, or a gRPC stream's first message
     FORWARDING   the destination has gone out, and each later unit is validated and passed on
-    PAUSED       a slow body is giving way to other requests, or the pick has to wait
+    PAUSED       the request waits for the picker's time, for a slow body's next turn, or for its pick
     CLOSED       the exchange has ended
 
 Whatever Envoy sends during a pause is set aside and replayed afterwards, so no other state has to think of pauses.
@@ -18,10 +18,11 @@ from epp.api.errors import Reject
 from epp.api.pausing import Pausable, give_way
 from epp.extproc.body_modes import RequestBody
 from epp.extproc.budget import Claim
-from epp.extproc.refusals import FAILURES
+from epp.extproc.overload import Backlog
 from epp.requestcontrol.director import Director
 from epp.requestcontrol.exchange import Exchange
 from epp.requestcontrol.headers import DESTINATION
+from epp.scheduling.hooks import CRASHES
 
 if TYPE_CHECKING:
     from epp.extproc.processor import Processor
@@ -50,6 +51,7 @@ class Inbound:
     _state = _state_after_pause = GATHERING
     _reading: tuple[Pausable, Step] | None = None
     """A reading that has given way, and what follows it."""
+    _place_in_backlog: tuple[Backlog, int] | None = None
     _set_aside: "_SetAside | None" = None
     _first_unit: bytes | None = None
 
@@ -79,8 +81,10 @@ class Inbound:
         self._receive(None, True)
 
     def close(self) -> None:
+        if self._state is PAUSED:
+            self._leave_backlog()
+            self._processor.turns.leave(self._take_turn)
         self._state = CLOSED
-        self._processor.turns.leave(self._take_turn)
         self._processor.body_is_in(self._stream)
         if self._reading is not None:
             self._reading[0].abandon()
@@ -117,6 +121,14 @@ class Inbound:
 
     def _route(self) -> None:
         self._processor.body_is_in(self._stream)
+        backlog = self._processor.overload.backlog_for(self.body.upload.received)
+        if not backlog.run_at_once(self._read_and_pick):
+            priority = self._director.resolver.priority(self._exchange.request)
+            backlog.join(self, priority)
+            self._place_in_backlog = backlog, priority
+            self._pause()
+
+    def _read_and_pick(self) -> None:
         self._read(self._read_first_unit, self._pick)
 
     def _read_first_unit(self) -> None:
@@ -139,6 +151,7 @@ class Inbound:
         if waiting is None:
             self._send_destination()
         else:
+            self.body.upload.claim.add(len(self._exchange.request.prompt))  # It is a copy, and waits with the body.
             self._pause()
             waiting.add_done_callback(self._after_waiting)
 
@@ -182,6 +195,18 @@ class Inbound:
         return b"".join(validated)
 
     # Pausing.
+
+    def take_slice(self) -> None:
+        self._leave_backlog()
+        self._resume(self._read_and_pick)
+
+    def refuse(self, refusal: Reject) -> None:
+        self._stream.fail(refusal)
+
+    def _leave_backlog(self) -> None:
+        if self._place_in_backlog is not None:
+            (backlog, priority), self._place_in_backlog = self._place_in_backlog, None
+            backlog.leave(self, priority)
 
     def _read(self, job: Step, then: Step) -> None:
         if self._is_quick_to_read():
@@ -229,7 +254,7 @@ class Inbound:
             step()
             if self._set_aside is not None:
                 self._replay(self._set_aside)
-        except FAILURES as error:
+        except CRASHES as error:
             self._stream.fail(error)
 
     def _replay(self, set_aside: "_SetAside") -> None:
@@ -257,7 +282,7 @@ class _SetAside:
 
     def pop(self) -> tuple[bytes | None, bool]:
         chunk, end = self.messages.popleft()
-        self._claim.resize(self._claim.size - len(chunk or b""))
+        self._claim.add(-len(chunk or b""))
         return chunk, end
 
     def discard(self) -> None:

@@ -1,12 +1,13 @@
 """The ext-proc service as a transport sees it: opens streams, and keeps them all within the limits."""
 
 import asyncio
-import math
 
 from epp.api.errors import Reject, busy
+from epp.api.request import Request
 from epp.extproc.budget import Budget
 from epp.extproc.diagnostics import GatewayDiagnostics
 from epp.extproc.marks import Marks
+from epp.extproc.overload import Overload
 from epp.extproc.stream import Options, Sink, Stream
 from epp.extproc.turns import Turns
 from epp.requestcontrol.director import Director
@@ -21,14 +22,16 @@ class Processor:
         self.diagnostics = GatewayDiagnostics()
         self.marks = Marks(self.options.replica_key)
         self.turns = Turns()
+        self.overload = Overload(
+            self.options.max_pick_delay, self.turns, director.context, slow_to_accept=self.options.on_grpcio
+        )
         self.streams: set[Stream] = set()
         self._body_deadlines: dict[Stream, float] = {}
         self._timer: asyncio.TimerHandle | None = None
-        self._last_arrival = -math.inf
 
         gauge = director.context.metrics.gauge
         gauge("llm_d_epp_extproc_streams_inflight", "Open ext-proc streams.", lambda: [((), len(self.streams))])
-        gauge("epp_buffered_bytes", "Request bytes held and not yet forwarded.", lambda: [((), self.budget.used)])
+        gauge("epp_buffered_bytes", "Bytes held for requests and unsent replies.", lambda: [((), self.budget.used)])
         gauge(
             "epp_response_end_hidden",
             "1 while the gateway's wiring hides the end of responses.",
@@ -40,14 +43,18 @@ class Processor:
 
     async def quiet_for(self, seconds: float) -> None:
         """Waits until no request has arrived for this long."""
-        while (remaining := self._last_arrival + seconds - self.director.context.now()) > 0:  # noqa: ASYNC110
+        while (remaining := self.overload.last_arrival + seconds - self.overload.now()) > 0:  # noqa: ASYNC110
             await asyncio.sleep(remaining)
 
-    def admit(self, stream: Stream) -> None:
+    def admit(self, stream: Stream, request: Request, body_size: int) -> None:
+        """Takes a request on, or refuses it on its headers, which costs least."""
+        now = self.overload.last_arrival = self.overload.now()
+        backlog = self.overload.backlog_for(body_size)
+        if backlog.is_shedding(now):
+            backlog.check(self.director.resolver.priority(request), now)
         if len(self.streams) >= self._limits.streams:
             raise busy(f"the picker is at its limit of {self._limits.streams} concurrent requests")
         self.streams.add(stream)
-        self._last_arrival = self.director.context.now()
 
     def expect_body(self, stream: Stream) -> None:
         self._body_deadlines.setdefault(stream, self.director.context.now() + self._limits.body_seconds)

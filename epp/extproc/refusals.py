@@ -1,6 +1,5 @@
 """Turns a refusal, a failure or a plugin's own answer into a response in the caller's protocol."""
 
-import asyncio
 import contextlib
 import json
 import logging
@@ -17,8 +16,6 @@ from epp.requestcontrol.headers import DROPPED_REASON
 
 log = logging.getLogger(__name__)
 
-FAILURES = (Exception, asyncio.CancelledError, SystemExit)
-"""What a step of one request may raise. Any of these would close the whole connection if it reached a transport."""
 MAX_MESSAGE_LENGTH = 1000
 
 _GRPC_CODES = {400: 3, 401: 16, 403: 7, 404: 5, 408: 4, 412: 9, 413: 8, 429: 8, 501: 12, 503: 14, 504: 4}

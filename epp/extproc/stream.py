@@ -21,8 +21,9 @@ from epp.extproc.marks import MARK
 from epp.extproc.messages import DUPLEX, Message, Modes
 from epp.extproc.outbound import Outbound, gateways_own_refusal
 from epp.extproc.pass_through import PassThrough
-from epp.extproc.refusals import FAILURES, as_refusal, immediate_response
+from epp.extproc.refusals import as_refusal, immediate_response
 from epp.requestcontrol.exchange import Exchange
+from epp.scheduling.hooks import CRASHES
 
 if TYPE_CHECKING:
     from epp.extproc.processor import Processor
@@ -43,6 +44,10 @@ class Options:
     """False asks the gateway to leave response bodies out, where it allows that and nothing needs them."""
     subset_hint: bool = True
     emit_scores: bool = False
+    max_pick_delay: float = 0
+    """How long an overloaded picker lets a request wait for its time. With 0 it keeps no backlog, and refuses none."""
+    on_grpcio: bool = False
+    """grpcio queues calls and gathers messages where the picker cannot see them."""
     replica_key: str = ""
     """A secret by which replicas know a request that one of them has routed."""
 
@@ -74,7 +79,7 @@ class Stream:
                     self._end(aborted=False)
             else:
                 self._dispatch(kind, message)
-        except FAILURES as error:
+        except CRASHES as error:
             self.fail(error)
 
     def closed(self) -> None:
@@ -134,9 +139,11 @@ class Stream:
             return
         exchange = self._exchange = self._director.open(headers)
         exchange.interrupt = self.fail
-        processor.admit(self)
         body = body_modes.choose(exchange, modes, message.request_headers.end_of_stream, processor.budget, send)
+        processor.admit(self, exchange.request, body.declared_size or 0)
         self._inbound = Inbound(self, processor, self._director, exchange, body)
+        if processor.options.on_grpcio and isinstance(body, body_modes.BufferedBody):
+            body.reserve()
         self._read_subset_hint(message)
         self._inbound.begin()
 
@@ -178,5 +185,5 @@ class Stream:
                 inbound.close()
             if self._exchange is not None:
                 self._director.close(self._exchange, aborted=aborted)
-        except FAILURES as error:
+        except CRASHES as error:
             log.error("a request could not be closed", extra=describe_error(error))

@@ -27,8 +27,12 @@ class Resolver:
             Legacy("inference_extension_model_rewrite_decisions_total", {label: label for label in _LABELS}),
         )
 
+    def priority(self, request: Request) -> int:
+        """From the headers alone, so that it is known before the body is parsed."""
+        return self._objectives.priorities.get(headers.either(request.headers, headers.OBJECTIVE), 0)
+
     def resolve(self, request: Request) -> None:
-        request.priority = self._objectives.priorities.get(headers.either(request.headers, headers.OBJECTIVE), 0)
+        request.priority = self.priority(request)
         request.fairness_id = headers.either(request.headers, headers.FAIRNESS_ID) or request.fairness_id
         request.target_model = self._target_model(request)
 

@@ -376,3 +376,13 @@ async def test_a_waiting_request_is_charged_for_its_inflated_size():
 
 async def test_a_stray_chunk_after_a_bodiless_full_duplex_request_gets_no_reply():
     assert len(Call(processor()).request_headers(path="/v1/models", end=True).request_body().replies) == 1
+
+
+@pytest.mark.parametrize("error", [asyncio.CancelledError, SystemExit])
+async def test_what_would_close_a_connection_costs_one_request(error, monkeypatch):
+    def fail(*_):
+        raise error
+
+    picker = processor()
+    monkeypatch.setattr(picker.director, "read", fail)
+    assert (Call(picker).request().refusal[0], picker.streams) == (500, set())

@@ -24,7 +24,7 @@ def serve(request):
 class Served:
     def __init__(self, settings, server, channel):
         self.port, self.echo, self.server, self.channel = settings.port, settings.processor, server, channel
-        self.open = channel.stream_stream(PROCESS)
+        self.budget, self.open = settings.budget, channel.stream_stream(PROCESS)
 
     async def held_call(self):
         """A call with no reply yet, and the server's side of it."""
@@ -179,3 +179,15 @@ async def test_stopping_cancels_what_outlasts_the_grace(served):
 async def test_a_port_in_use_is_a_setup_error(serve, served):
     with pytest.raises(SetupError, match=f"cannot listen on 127.0.0.1:{served.port}"):
         await serve(listener(served.port))
+
+
+async def test_unsent_replies_count_against_the_budget_until_they_are_read_or_dropped(served):
+    (read, stream), (dropped, other) = await served.held_call(), await served.held_call()
+    for _ in range(8):
+        stream.sink.send(bytes(MIB)), other.sink.send(bytes(MIB))
+    assert [reply async for reply in served.open(iter([b"quick"]))] == [b"quick"]
+    assert served.budget.used > 10 * MIB
+    dropped.cancel()
+    for _ in range(8):
+        await read.read()
+    await eventually(lambda: served.budget.used == 0)

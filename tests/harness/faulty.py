@@ -1,6 +1,7 @@
 """Plugins that misbehave when a request's `x-fault` header names one of their hooks."""
 
 import asyncio
+import time
 
 import epp
 from epp.experimental import Admitter, Preparer
@@ -44,3 +45,10 @@ class Stuck(Preparer):
 
     async def prepare(self, request):
         await asyncio.Future()
+
+
+class Sluggish(epp.Validator):
+    """Holds the event loop, so that a few clients overload the picker on any machine."""
+
+    def validate(self, request):
+        time.sleep(0.03)

@@ -22,7 +22,7 @@ def health(port, service=""):
 class Picker(Process):
     """Plain text, with an open metrics port, unless `flags` say otherwise: the last occurrence of a flag wins."""
 
-    def __init__(self, folder, *flags, config=None, transport="grpcio", ports=None, env=None, wait=True, prefix=()):
+    def __init__(self, folder, *flags, config=None, transport="direct", ports=None, env=None, wait=True, prefix=()):
         self.port, self.health_port, self.metrics_port = ports or (free_port(), free_port(), free_port())
         self.metrics_url = f"http://127.0.0.1:{self.metrics_port}"
         command = [

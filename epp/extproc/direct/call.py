@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Protocol
 
 from google.protobuf.message import DecodeError
 
+from epp.api.errors import Reject
 from epp.api.grpc_framing import GRPC_PREFIX
+from epp.api.limits import MIB
 from epp.extproc.direct import frames, headers
 from epp.extproc.direct.frames import DATA, END_HEADERS, END_STREAM, FRAME_BYTES, HEADERS, Error
 from epp.extproc.direct.headers import Status
@@ -20,6 +22,8 @@ from epp.extproc.direct.headers import Status
 if TYPE_CHECKING:
     from epp.extproc.direct.connection import Connection
 
+_LARGE_MESSAGE_BYTES = 2 * MIB
+"""Only a buffered body is this large. A smaller message may be part of a response, and is never refused."""
 _PREFIX_BYTES = GRPC_PREFIX.size
 _HEAD_AND_PREFIX = Struct(frames.HEAD.format + GRPC_PREFIX.format.removeprefix(">"))
 
@@ -27,6 +31,9 @@ _HEAD_AND_PREFIX = Struct(frames.HEAD.format + GRPC_PREFIX.format.removeprefix("
 class Handler(Protocol):
     def receive(self, data: bytes | memoryview) -> None: ...
     def closed(self) -> None: ...
+
+    def fail(self, error: BaseException) -> None:
+        """Ends the call, in place of receiving a message that there is no room for."""
 
 
 class Call:
@@ -153,6 +160,12 @@ class Call:
             position = stop
 
     def _gather(self, data: bytes | memoryview) -> None:
+        if self._awaited > _LARGE_MESSAGE_BYTES and self.handler is not None:
+            try:
+                self._connection.budget.check_room(len(data), is_small=False)
+            except Reject as refusal:
+                self.handler.fail(refusal)
+                return
         if not self._connection.hold(len(data)):
             self.fail(Status.HOLDING_TOO_MUCH)
             return
@@ -204,6 +217,9 @@ class Unary:
             self._call.send(self._method(bytes(data)))
         except DecodeError:
             self._call.fail(Status.MALFORMED)
+
+    def fail(self, error: BaseException) -> None:
+        self._call.fail(Status.HOLDING_TOO_MUCH)
 
     def closed(self) -> None:
         if not self._answered and self._call.handler is self:

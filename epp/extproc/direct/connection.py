@@ -13,18 +13,22 @@ from dataclasses import dataclass
 from typing import cast
 
 from epp.api.limits import MIB
+from epp.extproc.budget import Claim
 from epp.extproc.direct import frames
 from epp.extproc.direct.call import Call, Unary
 from epp.extproc.direct.frames import ACK, DATA, END_STREAM, MAX_31_BITS, PADDED, Error, Violation
 from epp.extproc.direct.headers import Request, RequestDecoder, Status
 from epp.extproc.direct.reader import Reader
 from epp.extproc.messages import SERVICE
-from epp.extproc.transport import CONNECTION_AGE_SECONDS, Listener
+from epp.extproc.transport import CONNECTION_AGE_SECONDS, HEADER_BYTES, STREAMS_A_CONNECTION, Listener
 
 log = logging.getLogger(__name__)
 
 _PROCESS = f"/{SERVICE}/Process"
 _FAREWELL_PING = b"farewell"
+_DECODED_HEADER_BYTES = 80 * 1024
+_FRAMES_A_FLUSH = 32
+"""Of calls' backlogs, which stay where the budget counts them until the socket can take them."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,7 +36,8 @@ class Bounds:
     """On one connection."""
 
     streams: int = 10_000
-    header_bytes: int = 32 * 1024
+    """More than the peer is asked to keep to, since it may open a burst before it hears that."""
+    header_bytes: int = HEADER_BYTES
     stream_window: int = MIB
     connection_window: int = 16 * MIB
     held_bytes: int = 1024 * MIB
@@ -57,15 +62,16 @@ class Connection(asyncio.Protocol):
         self.max_receive_bytes = listener.max_receive_bytes
         self.max_send_bytes = listener.max_send_bytes or MAX_31_BITS
         self.send_window = self.initial_window = frames.DEFAULT_WINDOW
-        self.held = 0
+        self.budget = listener.budget
 
+        self._claim = Claim(listener.budget)
         self._calls: dict[int, Call] = {}
         self._turns: OrderedDict[Call, None] = OrderedDict()
         self._output: list[bytes] = []
-        self._flush_is_due = False
+        self._flush_is_due = self._socket_is_full = False
         self._reader = Reader(bounds.header_bytes)
         self._unacknowledged = 0
-        self._decoder = RequestDecoder(bounds.header_bytes)
+        self._decoder = RequestDecoder(min(bounds.header_bytes, _DECODED_HEADER_BYTES))
         self._last_stream = 0
         self._resets_left, self._last_reset_at = float(bounds.reset_burst), self._loop.time()
         self._timer: asyncio.TimerHandle | None = None
@@ -79,7 +85,7 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(high=MIB)
         settings = {
-            frames.MAX_CONCURRENT_STREAMS: self.bounds.streams,
+            frames.MAX_CONCURRENT_STREAMS: min(self.bounds.streams, STREAMS_A_CONNECTION),
             frames.INITIAL_WINDOW_SIZE: self.bounds.stream_window,
             frames.MAX_HEADER_LIST_SIZE: self.bounds.header_bytes,
         }
@@ -110,10 +116,13 @@ class Connection(asyncio.Protocol):
         self._flush()
 
     def pause_writing(self) -> None:
+        self._socket_is_full = True
         self._transport.pause_reading()
 
     def resume_writing(self) -> None:
+        self._socket_is_full = False
         self._transport.resume_reading()
+        self._flush_soon()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._close()
@@ -155,11 +164,15 @@ class Connection(asyncio.Protocol):
     def hold(self, size: int) -> bool:
         fits = self.held + size <= self.bounds.held_bytes + self.max_receive_bytes
         if fits:
-            self.held += size
+            self._claim.add(size)
         return fits
 
     def release(self, size: int) -> None:
-        self.held -= size
+        self._claim.add(-size)
+
+    @property
+    def held(self) -> int:
+        return self._claim.size
 
     def reset(self, call: Call, code: Error) -> None:
         self.write(frames.reset(call.id, code))
@@ -179,14 +192,18 @@ class Connection(asyncio.Protocol):
         self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
-        while self._turns and self.send_window > 0:  # A frame each, in rotation, so a large body delays no other.
-            self._turns.popitem(last=False)[0].take_turn()
+        frames_left = _FRAMES_A_FLUSH
+        while self._turns and frames_left and self.send_window > 0 and not self._socket_is_full:
+            self._turns.popitem(last=False)[0].take_turn()  # A frame each, so that a large body delays no other.
+            frames_left -= 1
         self._flush_is_due = False
         if self._output:
             data = b"".join(self._output)
             self._output.clear()
             if not self._transport.is_closing():
                 self._transport.write(data)
+        if not frames_left:
+            self._flush_soon()
 
     def _retire(self) -> None:
         """Goes away in no hurry: a stream that crossed the last GOAWAY would fail its request."""

@@ -1,14 +1,21 @@
 """Header blocks, in and out. hpack is slow and the blocks repeat, so each is coded once."""
 
+import contextlib
 from enum import Enum
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 import hpack
+from hpack.hpack import decode_integer, encode_integer
 
 from epp.extproc.direct.frames import Error, Violation
 
 _CACHED_BLOCKS = 32
+_MOST_FIELDS = 200
+# From HPACK (RFC 7541).
+_TABLE_BYTES, _LONGEST_CODE_BITS = 4096, 30
+_INDEXED, _ADD_TO_TABLE, _TABLE_SIZE_UPDATE, _HUFFMAN = 0x80, 0x40, 0x20, 0x80
+_TOO_LONG_FOR_THE_TABLE = bytes(encode_integer(_TABLE_BYTES, 7)) + bytes(_TABLE_BYTES)
 _PSEUDO_HEADERS = [b":authority", b":method", b":path", b":scheme"], [b":method", b":path", b":scheme"]
 
 
@@ -32,6 +39,40 @@ def _are_in_order(names: tuple[bytes, ...]) -> bool:
     return sorted(names[:count]) in _PSEUDO_HEADERS
 
 
+def _without_long_values(block: bytes) -> bytes:
+    """An equivalent block for our purposes, in which values that a client may have written need no decoding.
+
+    A value that is too long for the dynamic table empties it, so any other such value will do in its place.
+    """
+    view, position, kept_to = memoryview(block), 0, 0
+    kept: list[bytes | memoryview] = []
+
+    def read_integer(prefix_bits: int) -> int:
+        nonlocal position
+        value, size = decode_integer(view[position:], prefix_bits)
+        position += size
+        return value
+
+    with contextlib.suppress(hpack.HPACKError):  # The decoder will meet the same fault, and report it.
+        for _ in range(_MOST_FIELDS):
+            if position >= len(block):
+                break
+            first = block[position]
+            if first & _INDEXED or first & 0xE0 == _TABLE_SIZE_UPDATE:
+                read_integer(7 if first & _INDEXED else 5)
+                continue
+            if not read_integer(6 if first & _ADD_TO_TABLE else 4):
+                name_size = read_integer(7)
+                position += name_size
+            value_start, size = position, read_integer(7)
+            position += size
+            fewest_bytes = size * 8 // _LONGEST_CODE_BITS if block[value_start] & _HUFFMAN else size
+            if position <= len(block) and (fewest_bytes if first & _ADD_TO_TABLE else size) > _TABLE_BYTES:
+                kept += view[kept_to:value_start], _TOO_LONG_FOR_THE_TABLE if first & _ADD_TO_TABLE else b"\0"
+                kept_to = position
+    return b"".join([*kept, view[kept_to:]])
+
+
 class RequestDecoder:
     """A block's meaning depends only on its bytes and the dynamic table.
 
@@ -43,6 +84,10 @@ class RequestDecoder:
         self._known: dict[bytes, Request] = {}
 
     def decode(self, block: bytes) -> Request:
+        if len(block) > _TABLE_BYTES:
+            block = _without_long_values(block)
+            if len(block) > self._decoder.max_header_list_size:
+                raise Violation(Error.ENHANCE_YOUR_CALM, "the headers are too large")
         if (request := self._known.get(block)) is not None:
             return request
         table = self._table()

@@ -8,6 +8,7 @@ from epp.extproc.direct.frames import DATA, FRAME_BYTES, HEAD_BYTES, MAX_31_BITS
 Frame = tuple[int, int, int, bytes]
 """The type, the flags, the stream id and the payload."""
 
+_MOST_FRAMES_A_BLOCK = 1024
 _unpack_head = frames.HEAD.unpack_from
 _FOR_THE_CONNECTION = {frames.SETTINGS, frames.PING, frames.GOAWAY}
 _SIZES = {
@@ -30,7 +31,7 @@ class Reader:
         self._required: int | None = frames.SETTINGS
         """The only type of frame that may come next."""
         self._block = bytearray()
-        self._block_stream = self._block_flags = self._block_cost = 0
+        self._block_stream = self._block_flags = self._block_frames = 0
 
     def read(self, data: bytes) -> Iterator[Frame]:
         data = self._unread + data
@@ -86,12 +87,12 @@ class Reader:
             payload = frames.content(flags, payload, skip=5 if flags & frames.HAS_PRIORITY else 0)
         if flags & frames.END_HEADERS:
             return frames.HEADERS, flags, stream_id, payload
-        self._block, self._block_stream, self._block_flags, self._block_cost = bytearray(), stream_id, flags, 0
+        self._block, self._block_stream, self._block_flags, self._block_frames = bytearray(), stream_id, flags, 0
         return self._continue_block(flags, payload)
 
     def _continue_block(self, flags: int, payload: bytes) -> Frame | None:
-        self._block_cost += HEAD_BYTES + len(payload)  # Empty frames count too.
-        if self._block_cost > self._header_bytes:
+        self._block_frames += 1
+        if len(self._block) + len(payload) > self._header_bytes or self._block_frames > _MOST_FRAMES_A_BLOCK:
             raise Violation(Error.ENHANCE_YOUR_CALM, "the headers are too large")
         self._block += payload
         if flags & frames.END_HEADERS:

@@ -96,8 +96,8 @@ VIOLATIONS = {
     "no room for the priority": (raw_frame(1, 0x24, 3, b"\0"), Error.FRAME_SIZE),
     "an index beyond the table": (raw_frame(1, 4, 3, b"\xfe"), Error.COMPRESSION),
     "an endless index": (raw_frame(1, 4, 3, b"\xff" * 16_000 + b"\1"), Error.COMPRESSION),
-    "headers that inflate": (raw_frame(1, 4, 3, b"\x83" * 2000), Error.ENHANCE_YOUR_CALM),
-    "long headers": (raw_frame(1, 0, 3) + raw_frame(9, 0, 3, bytes(16_384)) * 2, Error.ENHANCE_YOUR_CALM),
+    "headers that inflate": (raw_frame(1, 4, 3, b"\x83" * 4000), Error.ENHANCE_YOUR_CALM),
+    "long headers": (raw_frame(1, 0, 3) + raw_frame(9, 0, 3, bytes(16_384)) * 577, Error.ENHANCE_YOUR_CALM),
     "endless empty continuations": (raw_frame(1, 0, 3) + raw_frame(9, 0, 3) * 4000, Error.ENHANCE_YOUR_CALM),
     "a frame inside a header block": (raw_frame(1, 0, 3) + raw_frame(0x42, 0, 3), Error.PROTOCOL),
     "another stream's continuation": (raw_frame(1, 0, 3) + raw_frame(9, 4, 5), Error.PROTOCOL),
@@ -311,3 +311,19 @@ async def test_the_same_bytes_mean_something_else_once_the_table_has_changed():
     assert body(call(3, newest_entry), 3) == body(call(5, newest_entry), 5) == grpc_message(b"")
     call(7, wire.encoder.encode([(":path", CHECK)]))
     assert body(call(9, newest_entry), 9) == grpc_message(b"\x08\x01")
+
+
+@pytest.mark.parametrize("huffman", [False, True])
+@pytest.mark.parametrize("field", [hpack.HeaderTuple, hpack.NeverIndexedHeaderTuple])
+@pytest.mark.parametrize("size", [3_000, 5_000, 20_000, 60_000])
+async def test_a_long_header_value_is_skipped_and_leaves_the_table_right(size, field, huffman):
+    wire = Wire()
+    wire.send(wire.headers(1))
+    block = wire.encoder.encode([*request_headers(), field("tracestate", "a" * size), ("after", "it")], huffman)
+    pieces = [block[start : start + 16_384] for start in range(0, len(block), 16_384)]
+    frames = [raw_frame(9 if n else 1, 4 * (n == len(pieces) - 1), 3, piece) for n, piece in enumerate(pieces)]
+    answer = wire.send(*frames, wire.headers(5), message(3, b"a"), message(5, b"b"))
+    assert (body(answer, 3), body(answer, 5), farewells(answer)) == (grpc_message(b"a"), grpc_message(b"b"), [])
+    assert list(wire.connection._decoder._decoder.header_table.dynamic_entries) == list(
+        wire.encoder.header_table.dynamic_entries
+    )
