@@ -37,6 +37,7 @@ from epp.state.objectives import Objectives
 from epp.state.pool import Pool
 from epp.telemetry import logs
 from epp.telemetry import port as metrics_port
+from epp.telemetry.observers import observe
 
 log = logging.getLogger(__name__)
 
@@ -153,9 +154,9 @@ class App:
             auth=flags.metrics_endpoint_auth,
             authorize=self.discovery.authorize,
             tls=self._metrics_tls(),
-            tracing=flags.tracing,
         )
-        await self._cleanup.enter_async_context(metrics_port.serve(self.director, settings))
+        telemetry = await self._cleanup.enter_async_context(observe(self.director, tracing=flags.tracing))
+        await self._cleanup.enter_async_context(metrics_port.serve(telemetry, settings))
 
     async def _start_grpc(self) -> Server:
         flags, host = self.flags, self.flags.bind_address or "::"

@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from epp.api.errors import SetupError
-from epp.cli.columns import short_list, short_time, table
+from epp.cli.columns import printable, short_list, short_time, table
 from epp.cli.remote import Remote, add_connection_flags
 
 WATCH_SECONDS = 1.0
@@ -43,12 +43,16 @@ def main(arguments: list[str]) -> int:
 def render(status: dict[str, Any]) -> str:
     lines = [_headline(status)]
     if status["endpoints"]:
-        numeric = ("IN FLIGHT", "RUNNING", "WAITING", "KV CACHE", "METRICS")
+        numeric: tuple[str, ...] = ("IN FLIGHT", "RUNNING", "WAITING", "KV CACHE", "METRICS")
+        numeric += ("LATENCY", "TTFT", "ERRORS", "CACHE HITS", "SPEED")
         headings = ("ENDPOINT", "ADDRESS", "ROLE", "ENGINE", *numeric, "MODELS", "NOTES")
         lines += ["", *table(headings, [_endpoint_row(endpoint) for endpoint in status["endpoints"]], numeric)]
     if status["queues"]:
         numeric = ("PRIORITY", "QUEUED", "BYTES", "TENANTS", "LONGEST WAIT")
         lines += ["", *table(numeric, [_queue_row(band) for band in status["queues"]], numeric)]
+    if "findings" in status:  # An older picker has none.
+        messages = [f"  {printable(finding['message'])}" for finding in status["findings"]]
+        lines += ["", *(["Findings", *messages] if messages else ["No findings."])]
     return "\n".join(lines)
 
 
@@ -68,9 +72,12 @@ def _headline(status: dict[str, Any]) -> str:
 
 def _endpoint_row(endpoint: dict[str, Any]) -> list[str]:
     def figure(name: str, style: str) -> str:
-        return "" if endpoint[name] is None else format(endpoint[name], style)
+        return "" if endpoint.get(name) is None else format(endpoint[name], style)
 
-    age = endpoint["metrics_age_seconds"]
+    def seconds(name: str) -> str:
+        return "" if endpoint.get(name) is None else short_time(endpoint[name])
+
+    age, speed = endpoint["metrics_age_seconds"], endpoint.get("speed")
     return [
         endpoint["name"],
         "" if endpoint["address"] == endpoint["name"] else endpoint["address"],
@@ -81,9 +88,20 @@ def _endpoint_row(endpoint: dict[str, Any]) -> list[str]:
         figure("waiting", ".0f"),
         figure("kv_cache_usage", ".0%"),
         "none" if age is None else f"{'' if endpoint['metrics_fresh'] else 'stale, '}{short_time(age)} old",
+        seconds("latency_seconds"),
+        seconds("first_token_seconds"),
+        figure("error_share", ".0%"),
+        figure("cache_hit_share", ".0%"),
+        f"{speed['relative']:.2f}" if speed else "",
         short_list(endpoint["models"] or [], 3),
-        "; ".join(endpoint["notes"] or ["ejected"] * endpoint["ejected"]),
+        "; ".join([*_health(endpoint), *endpoint["notes"]]),
     ]
+
+
+def _health(endpoint: dict[str, Any]) -> list[str]:
+    health = endpoint.get("health", "ejected" if endpoint["ejected"] else "healthy")
+    reporters = ", ".join(endpoint.get("health_reporters", ()))
+    return [] if health == "healthy" else [f"{health} ({reporters})" if reporters else health]
 
 
 def _queue_row(band: dict[str, Any]) -> list[str]:

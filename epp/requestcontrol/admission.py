@@ -27,13 +27,8 @@ class Admission:
         self._stages: Mapping[str, Sequence[Endpoint]] = {}
 
         metrics, about = detector.context.metrics, "How full the pool is. From 1 it is saturated."
-        metrics.gauge("llm_d_epp_flow_control_pool_saturation", about, self._by_stage, ("inference_pool", "stage"))
-        metrics.gauge(
-            "inference_extension_flow_control_pool_saturation",
-            about,
-            lambda: [((pool_label(pool),), self.saturation())],
-            ("inference_pool",),
-        )
+        for prefix in ("llm_d_epp", "inference_extension"):
+            metrics.gauge(f"{prefix}_flow_control_pool_saturation", about, self._by_stage, ("inference_pool", "stage"))
 
     def saturation(self) -> float:
         """That of the fuller stage, since idle prefill pods are no help to full decode pods. An empty pool is full."""

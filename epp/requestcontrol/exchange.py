@@ -51,6 +51,8 @@ class Exchange:
     chunk_gaps: Distribution | None = None
     """Where an observer wants the time between response chunks."""
     last_chunk_at: float = 0.0
+    chunk_seconds: float = 0.0
+    """The time that plugins and filters have spent on the response's chunks."""
     bodies_on: bool = True
     started: bool = False
     closed: bool = False

@@ -69,10 +69,10 @@ class Responses:
         """Returns the bytes for the client."""
         response = exchange.response
         assert response is not None
+        now = self.now()
         if chunk:
             response.chunks += 1
             response.size += len(chunk)
-            now = self.now()
             if response.chunks <= _OPENING_CHUNKS and b"error" in chunk and response.is_event_stream:
                 response.error_event |= bool(_ERROR_EVENT.search(chunk, 0, _OPENING_BYTES))
             if response.first_chunk_at is None:
@@ -91,6 +91,7 @@ class Responses:
             assert exchange.parser is not None
             exchange.pipeline.hooks.failed("ResponseParsing", exchange.parser, error)
             exchange.response_filters = ()
+        exchange.chunk_seconds += self.now() - now
         return chunk
 
     def trailers(self, exchange: Exchange, trailers: dict[str, str]) -> None:

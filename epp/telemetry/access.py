@@ -12,6 +12,14 @@ Authorize = Callable[[str, str], Awaitable[int]]
 PERMISSION = "/metrics"
 """Every route needs the right to get this path, so one role serves Prometheus, `epp status` and `epp explain`."""
 
+_REFUSALS = {
+    401: "this port needs a valid Kubernetes bearer token",
+    403: f"the token's account lacks the verb get on the nonResourceURL {PERMISSION}; bind it a ClusterRole with that",
+    429: "too many tokens are being checked at once; try again",
+    500: "the picker's own account lacks the verb create on tokenreviews or on subjectaccessreviews",
+    503: "the picker cannot reach the Kubernetes API server to check the token",
+}
+
 
 def token_check(authorize: Authorize) -> Middleware:
     @web.middleware
@@ -22,6 +30,7 @@ def token_check(authorize: Authorize) -> Middleware:
         if status == HTTPStatus.OK:
             return await handler(request)
         challenge = {"www-authenticate": "Bearer"} if status == HTTPStatus.UNAUTHORIZED else None
-        return web.Response(status=status, text=HTTPStatus(status).phrase, headers=challenge)
+        text = f"{HTTPStatus(status).phrase}: {_REFUSALS.get(status, 'the token was not accepted')}\n"
+        return web.Response(status=status, text=text, headers=challenge)
 
     return check

@@ -1,16 +1,18 @@
 """What `epp explain` reads: why a request went where it did, or where one would go."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 from aiohttp import web
 
 from epp.api.errors import Reject
+from epp.api.forecast import Costs
 from epp.requestcontrol.director import Director
 from epp.requestcontrol.headers import DESTINATION
-from epp.scheduling.record import Narrowing, ProfileRecord
+from epp.requestcontrol.shadow import Verdict
+from epp.scheduling.record import Narrowing, ProfileRecord, Record, ShadowRecord
 from epp.telemetry.history import DECISIONS_KEPT, Decision, History
 
 DECISIONS_LISTED = 20
@@ -27,10 +29,10 @@ class Explanations:
         self._dry_runs = 0
 
     async def past(self, call: web.Request) -> web.Response:
-        """One decision by `id`, or else the latest few, newest first and in brief."""
+        """One decision by `id`, or else the latest few, newest first and in brief. `only` narrows those down."""
         now = self._director.context.now()
         if "id" not in call.query:
-            latest = islice(reversed(self._history.decisions), DECISIONS_LISTED)
+            latest = islice(self._newest_first(call.query.get("only", "")), DECISIONS_LISTED)
             return web.json_response([_summary(decision, now) for decision in latest])
         decision = self._history.find(call.query["id"])
         if decision is None:
@@ -50,6 +52,15 @@ class Explanations:
             raise web.HTTPRequestTimeout from None
         finally:
             self._dry_runs -= 1
+
+    def _newest_first(self, only: str) -> Iterator[Decision]:
+        history = self._history
+        if only == "shadow-differs":
+            return (each for each in reversed(history.decisions) if _shadow_differs(each.record))
+        kept = {"": history.decisions, "slow": history.slow, "failed": history.failed}.get(only)
+        if kept is None:
+            raise web.HTTPBadRequest(text="`only` is slow, failed or shadow-differs")
+        return reversed(kept)
 
     async def _route(self, headers: dict[str, str], body: bytes) -> Json:
         director = self._director
@@ -79,8 +90,12 @@ def _headers(call: web.Request) -> dict[str, str]:
     return headers | {":method": call.query.get("method", "POST"), ":path": call.query.get("path", "/v1/completions")}
 
 
+def _shadow_differs(record: Record) -> bool:
+    return record.shadow is not None and record.shadow.verdict != Verdict.SAME
+
+
 def _summary(decision: Decision, now: float) -> Json:
-    refusal = decision.refusal
+    refusal, shadow = decision.refusal, decision.record.shadow
     return {
         "reference": decision.reference,
         "age_seconds": now - decision.at,
@@ -90,6 +105,8 @@ def _summary(decision: Decision, now: float) -> Json:
         "priority": decision.priority,
         "endpoint": decision.result.endpoint.name if decision.result else None,
         "refusal": {"status": refusal[0], "reason": refusal[1]} if refusal else None,
+        "ending": decision.ending._asdict() if decision.ending else None,
+        "shadow": _shadow_summary(shadow) if shadow else None,
     }
 
 
@@ -97,11 +114,30 @@ def _in_full(decision: Decision, now: float) -> Json:
     result, record = decision.result, decision.record
     return _summary(decision, now) | {
         "dry_run": False,
-        "filters": _filters(record.narrowings),
+        **_steps(record),
         "primary_profile": result.primary if result else None,
-        "profiles": [_profile(name, profile) for name, profile in record.profiles.items()],
         "headers": {**decision.headers, DESTINATION: ",".join(result.addresses)} if result else {},
+        "shadow": _shadow_summary(record.shadow) | _steps(record.shadow.record) if record.shadow else None,
     }
+
+
+def _shadow_summary(shadow: ShadowRecord) -> Json:
+    endpoint = shadow.endpoint.name if shadow.endpoint else None
+    return {"verdict": shadow.verdict, "endpoint": endpoint, "refusal_status": shadow.refusal_status}
+
+
+def _steps(record: Record) -> Json:
+    profiles = [_profile(name, profile) for name, profile in record.profiles.items()]
+    return {"filters": _filters(record.narrowings), "profiles": profiles}
+
+
+def _cost(profile: ProfileRecord, position: int) -> Json:
+    """The seconds behind an endpoint's score, if a scorer kept them."""
+    costs = next((each.scores for each in profile.scorings if isinstance(each.scores, Costs)), None)
+    if costs is None:
+        return {}
+    cost = {"seconds": costs.total(position), "parts": costs.parts(position)}
+    return {"cost": cost, "forecast": costs.forecast(position)._asdict()}
 
 
 def _filters(narrowings: Sequence[Narrowing]) -> list[Json]:
@@ -123,6 +159,7 @@ def _profile(name: str, profile: ProfileRecord) -> Json:
                 "address": endpoint.address,
                 "scores": {s.by: None if s.scores is None else s.scores[position] for s in profile.scorings},
                 "total": profile.totals[position],
+                **_cost(profile, position),
             }
             for position, endpoint in enumerate(profile.scored)
         ],

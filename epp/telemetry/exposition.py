@@ -41,7 +41,7 @@ class Exposition:
         metrics = self._metrics
         for gauge in list(metrics.gauges.values()):
             yield from _under_both_names(
-                _Heading("gauge", gauge.name, gauge.help, gauge.labels), gauge.legacy, _read(gauge)
+                _Heading("gauge", gauge.name, gauge.help, gauge.labels), gauge.legacy, read_gauge(gauge)
             )
         families: list[Family[Any]] = [*metrics.counters.values(), *metrics.histograms.values()]
         for family in families:
@@ -58,7 +58,7 @@ class _Heading:
     labels: Sequence[str]
 
 
-def _read(gauge: Gauge) -> Series:
+def read_gauge(gauge: Gauge) -> Series:
     series: dict[LabelValues, Count] = {}
     try:
         for read in gauge.readers:

@@ -5,6 +5,7 @@ from functools import partial
 from importlib import metadata
 from math import fsum, sqrt
 
+from epp.api.endpoint import Endpoint
 from epp.api.metrics import LabelValues, Legacy, MetricSet
 from epp.requestcontrol.labels import legacy, pool_label
 from epp.state.pool import Pool
@@ -13,11 +14,16 @@ _SCRAPED = {"kv_cache_utilization": "kv_cache_usage", "queue_size": "waiting", "
 """The end of each metric's name, and the field of ServerMetrics that it sums up."""
 
 
+def has_stale_metrics(endpoint: Endpoint) -> bool:
+    """Whether an endpoint lacks metrics that it once had, or that the picker has failed to read."""
+    return endpoint.metrics is None and (endpoint.scraped_at is not None or bool(endpoint.scrape_error))
+
+
 def declare_pool_gauges(metrics: MetricSet, pool: Pool) -> None:
     def summary(statistic: Callable[[list[float]], float], field: str) -> list[tuple[LabelValues, float]]:
         figures = [getattr(endpoint.metrics, field, None) for endpoint in pool.endpoints]
         reported = [figure for figure in figures if figure is not None]
-        return [((pool_label(pool),), statistic(reported))] if reported else []
+        return [((pool_label(pool),), round(statistic(reported), 2))] if reported else []
 
     for name, field in _SCRAPED.items():
         about = f"of {name.replace('_', ' ')}, over the endpoints with fresh metrics."
@@ -26,10 +32,13 @@ def declare_pool_gauges(metrics: MetricSet, pool: Pool) -> None:
         metrics.gauge(f"llm_d_epp_std_dev_{name}", f"Spread {about}", partial(summary, _deviation, field), ["name"])
     metrics.gauge(
         "llm_d_epp_ready_endpoints",
-        "Endpoints that may receive requests.",
-        lambda: [((pool_label(pool),), len(pool.endpoints))],
+        "Endpoints whose metrics are fresh, or that have no metrics page.",
+        lambda: [((pool_label(pool),), sum(not has_stale_metrics(endpoint) for endpoint in pool.endpoints))],
         ["name"],
         legacy("inference_pool_ready_pods", "name"),
+    )
+    metrics.gauge(
+        "epp_endpoints", "Members of the pool.", lambda: [((pool_label(pool),), len(pool.endpoints))], ["name"]
     )
     metrics.gauge(
         "llm_d_epp_per_endpoint_queue_size",
@@ -69,5 +78,6 @@ def _mean(figures: list[float]) -> float:
 
 
 def _deviation(figures: list[float]) -> float:
+    """The sample standard deviation, as the Go picker has it."""
     mean = _mean(figures)
-    return sqrt(_mean([(figure - mean) ** 2 for figure in figures]))
+    return sqrt(fsum((figure - mean) ** 2 for figure in figures) / max(1, len(figures) - 1))

@@ -1,10 +1,10 @@
-"""The metrics port, and the observers that feed it."""
+"""The metrics port: Prometheus's page, and what `epp status` and `epp explain` read."""
 
 import asyncio
 import contextlib
 import logging
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,16 +13,12 @@ from aiohttp.http import HttpProcessingError
 
 from epp.api.diagnostics import describe_error
 from epp.api.errors import SetupError
-from epp.requestcontrol.director import Director
-from epp.telemetry import request_log
 from epp.telemetry.access import Authorize, token_check
 from epp.telemetry.explanations import Explanations
 from epp.telemetry.exposition import CONTENT_TYPE, Exposition
-from epp.telemetry.history import History
-from epp.telemetry.pool import declare_info, declare_pool_gauges
-from epp.telemetry.requests import RequestMetrics, SchedulerMetrics
+from epp.telemetry.observers import Telemetry
+from epp.telemetry.plugin_state import describe_plugins
 from epp.telemetry.status import describe_pool
-from epp.telemetry.tracing import start_tracing
 
 
 def _without_quotes(record: logging.LogRecord) -> bool:
@@ -47,7 +43,6 @@ class Settings:
     """Whether to check bearer tokens. None checks them wherever that can be done."""
     authorize: Authorize | None = None
     tls: ssl.SSLContext | None = None
-    tracing: bool = False
 
     def __post_init__(self) -> None:
         if self.auth and self.authorize is None:
@@ -58,42 +53,32 @@ class Settings:
 
 
 @contextlib.asynccontextmanager
-async def serve(director: Director, settings: Settings) -> AsyncIterator[None]:
-    """Enter it before the first request, so that every exchange is observed from its start."""
-    authorize = None if settings.auth is False else settings.authorize
-    metrics = director.context.metrics
-    declare_info(metrics)
-    declare_pool_gauges(metrics, director.pool)
-    history = History(director.pool, director.context.now)
-    director.observers += [RequestMetrics(metrics), SchedulerMetrics(metrics, director.pool), history]
-    if request_log.is_on():
-        director.observers.append(request_log.RequestLog())
-
+async def serve(telemetry: Telemetry, settings: Settings) -> AsyncIterator[None]:
+    director, authorize = telemetry.director, None if settings.auth is False else settings.authorize
     app = web.Application(
         middlewares=[token_check(authorize)] if authorize else [], client_max_size=director.context.limits.body_bytes
     )
-    explanations = Explanations(director, history)
-    app.router.add_get("/metrics", partial(_metrics_page, Exposition(metrics)), allow_head=False)
-    app.router.add_get("/status", partial(_status_page, director))
+    explanations = Explanations(director, telemetry.history)
+    app.router.add_get("/metrics", partial(_metrics_page, Exposition(director.context.metrics)), allow_head=False)
+    app.router.add_get("/status", partial(_json_page, partial(describe_pool, telemetry)))
+    app.router.add_get("/debug/plugins/state", partial(_json_page, partial(describe_plugins, director)))
     app.router.add_get("/explain", explanations.past)
     app.router.add_post("/explain", explanations.dry_run)
 
-    async with contextlib.AsyncExitStack() as cleanup:
-        if settings.tracing and (tracing := start_tracing(director.context.now)) is not None:
-            director.observers.append(tracing)
-            cleanup.callback(tracing.close)
-        runner = web.AppRunner(app, access_log=None, logger=_SERVER_LOG, handler_cancellation=True, shutdown_timeout=1)
-        await runner.setup()
-        cleanup.push_async_callback(runner.cleanup)
+    runner = web.AppRunner(app, access_log=None, logger=_SERVER_LOG, handler_cancellation=True, shutdown_timeout=1)
+    await runner.setup()
+    try:
         try:
             await web.TCPSite(runner, settings.host or None, settings.port, ssl_context=settings.tls).start()
         except OSError as error:
             raise SetupError(f"cannot listen on port {settings.port} ({error.strerror}); see --metrics-port") from None
         yield
+    finally:
+        await runner.cleanup()
 
 
-async def _status_page(director: Director, _: web.Request) -> web.Response:
-    return web.json_response(describe_pool(director))
+async def _json_page(describe: Callable[[], object], _: web.Request) -> web.Response:
+    return web.json_response(describe())
 
 
 async def _metrics_page(exposition: Exposition, request: web.Request) -> web.StreamResponse:

@@ -1,12 +1,13 @@
-"""Metrics of requests and of their scheduling, under both of the Go picker's families of names."""
+"""Metrics of requests, under both of the Go picker's families of names."""
 
-from epp.api.endpoint import Endpoint
-from epp.api.metrics import Distribution, Family, LabelValues, Legacy, MetricSet
+from collections.abc import Sequence
+
+from epp.api.metrics import Distribution, Family, LabelValues, MetricSet
+from epp.api.placement import Outcome
 from epp.api.response import Response
 from epp.api.slot import Slot
 from epp.requestcontrol.exchange import Exchange
 from epp.requestcontrol.labels import MODEL_LABELS, REQUEST_LABELS, ByRequestLabels, legacy
-from epp.state.pool import Pool
 
 # fmt: off
 SECONDS = (
@@ -15,10 +16,13 @@ SECONDS = (
 )
 # fmt: on
 SECONDS_PER_TOKEN = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10)
-SCHEDULING_SECONDS = (0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1)
+CHUNK_GAP_SECONDS = sorted((*SECONDS_PER_TOKEN, 0.04, 0.06, 0.08, 0.15, 0.3, 0.75))
+STREAM_TOKEN_SECONDS = sorted((*SECONDS_PER_TOKEN, 0.0005, 0.00205, 0.04, 0.06, 0.08, 0.125, 0.15, 0.3, 0.4, 0.6, 0.8))
 BYTES = tuple(2**power for power in range(6, 31))
-TOKENS = (1, *(2**power for power in range(3, 21)))
-RESPONSE_BYTES = (*TOKENS[:4], *BYTES)
+OUTPUT_TOKENS = (1, *(2**power for power in range(3, 21)))
+# The Go picker has 32778 where it means 32768, and a query that names a bucket needs the same one here.
+PROMPT_TOKENS = sorted((*OUTPUT_TOKENS, 32778))
+RESPONSE_BYTES = sorted({*PROMPT_TOKENS, *BYTES})
 
 _ERROR_CODES = {
     401: "Unauthorized",
@@ -31,16 +35,24 @@ _ERROR_CODES = {
 
 
 def error_code(exchange: Exchange) -> str:
-    """The Go picker's name for how an exchange failed. Empty if it succeeded, or the client left."""
-    if (refusal := exchange.refusal) is not None:
-        return _ERROR_CODES.get(refusal.status, "BadRequest" if refusal.status < 500 else "Internal")
-    response = exchange.response
-    return "ModelServerError" if response is not None and (response.status >= 400 or response.grpc_status) else ""
+    """The Go picker's name for the picker's refusal of a request. Empty if there was none."""
+    if (refusal := exchange.refusal) is None or refusal.status < 400:
+        return ""
+    return _ERROR_CODES.get(refusal.status, "BadRequest" if refusal.status < 500 else "Internal")
+
+
+def server_erred(exchange: Exchange) -> bool:
+    return exchange.response is not None and exchange.response.outcome in (Outcome.CLIENT_ERROR, Outcome.SERVER_ERROR)
+
+
+def is_bodiless_call(exchange: Exchange) -> bool:
+    """Such as a health check. The Go picker leaves these out of its request and scheduling counts."""
+    return not exchange.request_size and not exchange.request.does_inference
 
 
 class _Families:
     def __init__(self, metrics: MetricSet) -> None:
-        def histogram(name: str, old: str, bounds: tuple[float, ...], help: str, *more: str) -> Family[Distribution]:
+        def histogram(name: str, old: str, bounds: Sequence[float], help: str, *more: str) -> Family[Distribution]:
             older = legacy(f"inference_objective_{old}", *MODEL_LABELS) if old else None
             return metrics.histogram(f"llm_d_epp_{name}", help, bounds, (*REQUEST_LABELS, *more), older)
 
@@ -52,19 +64,28 @@ class _Families:
         )
         self.errors = metrics.counter(
             "llm_d_epp_request_error_total",
-            "Requests that the picker refused or the model server failed.",
+            "Requests that the picker refused.",
             (*REQUEST_LABELS, "error_code"),
             legacy("inference_objective_request_error_total", *MODEL_LABELS, "error_code"),
+        )
+        self.server_errors = metrics.counter(
+            "epp_model_server_errors_total",
+            "Requests that a model server answered with an error.",
+            (*REQUEST_LABELS, "outcome"),
         )
         self.duration = histogram(
             "request_duration_seconds", "request_duration_seconds", SECONDS, "From arrival to the response's end."
         )
         self.request_size = histogram("request_size_bytes", "request_sizes", BYTES, "Request body sizes.")
         self.response_size = histogram("response_size_bytes", "response_sizes", RESPONSE_BYTES, "Response body sizes.")
-        self.input_tokens = histogram("request_input_tokens", "input_tokens", TOKENS, "Prompt tokens, from usage.")
-        self.output_tokens = histogram("request_output_tokens", "output_tokens", TOKENS, "Output tokens, from usage.")
+        self.input_tokens = histogram(
+            "request_input_tokens", "input_tokens", PROMPT_TOKENS, "Prompt tokens, from usage."
+        )
+        self.output_tokens = histogram(
+            "request_output_tokens", "output_tokens", OUTPUT_TOKENS, "Output tokens, from usage."
+        )
         self.cached_tokens = histogram(
-            "request_cached_tokens", "prompt_cached_tokens", TOKENS, "Prompt tokens that the server had cached."
+            "request_cached_tokens", "prompt_cached_tokens", PROMPT_TOKENS, "Prompt tokens that the server had cached."
         )
         self.ntpot = histogram(
             "request_ntpot_seconds",
@@ -78,10 +99,10 @@ class _Families:
         self.tpot = histogram(
             "request_streaming_tpot_seconds",
             "request_tpot_seconds",
-            SECONDS_PER_TOKEN,
+            STREAM_TOKEN_SECONDS,
             "A stream's mean time per output token after the first.",
         )
-        self.itl = histogram("request_streaming_itl_seconds", "", SECONDS_PER_TOKEN, "Gaps between a stream's chunks.")
+        self.itl = histogram("request_streaming_itl_seconds", "", CHUNK_GAP_SECONDS, "Gaps between a stream's chunks.")
 
 
 class _Series:
@@ -102,8 +123,11 @@ class _Series:
         self.tpot = families.tpot[labels]
         self.itl = families.itl[labels]
 
-    def observe_success(self, exchange: Exchange, response: Response, ended_at: float) -> None:
+    def observe_response(self, exchange: Exchange, response: Response, ended_at: float) -> None:
         request, first_chunk_at, usage = exchange.request, response.first_chunk_at, response.usage
+        self.duration.observe(ended_at - request.received_at)
+        if exchange.bodies_on:
+            self.response_size.observe(response.size)
         if first_chunk_at is not None:
             self.ttft[bool(request.stream)].observe(first_chunk_at - request.received_at)
         if usage is None:
@@ -122,7 +146,7 @@ class _Series:
 class RequestMetrics:
     def __init__(self, metrics: MetricSet) -> None:
         families = _Families(metrics)
-        self._errors = families.errors
+        self._errors, self._server_errors = families.errors, families.server_errors
         self._series = ByRequestLabels(metrics, lambda labels: _Series(families, labels))
         self._running_in: Slot[_Series] = Slot()
         metrics.gauge(
@@ -136,8 +160,9 @@ class RequestMetrics:
     def on_routed(self, exchange: Exchange) -> None:
         series = self._running_in[exchange.request] = self._series[exchange.request]
         series.running += 1
-        series.total.value += 1
-        series.request_size.observe(exchange.request_size)
+        if not is_bodiless_call(exchange):
+            series.total.value += 1
+            series.request_size.observe(exchange.request_size)
         if exchange.request.stream:
             exchange.chunk_gaps = series.itl
 
@@ -149,59 +174,7 @@ class RequestMetrics:
         if series is None or response is None:
             return
         series.running -= 1
-        if response.aborted or response.ended_at is None:
-            return
-        series.duration.observe(response.ended_at - request.received_at)
-        if exchange.bodies_on:
-            series.response_size.observe(response.size)
-        if not code:
-            series.observe_success(exchange, response, response.ended_at)
-
-
-class SchedulerMetrics:
-    def __init__(self, metrics: MetricSet, pool: Pool) -> None:
-        self._metrics = metrics
-        self._processing = metrics.histogram(
-            "llm_d_epp_request_processing_duration_seconds",
-            "From a request's arrival to its pick, with the upload and any time in the queue.",
-            (*SCHEDULING_SECONDS, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60),
-        )[()]
-        self._duration = metrics.histogram(
-            "llm_d_epp_scheduler_e2e_duration_seconds",
-            "Time to run a request's scheduling profiles.",
-            SCHEDULING_SECONDS,
-            legacy=Legacy("inference_extension_scheduler_e2e_duration_seconds"),
-        )[()]
-        labels = ("status", "target_model_name", "endpoint_name", "namespace", "port")
-        self._attempts = metrics.counter(
-            "llm_d_epp_scheduler_attempts_total",
-            "Scheduling attempts, by the endpoint picked.",
-            labels,
-            Legacy(
-                "inference_extension_scheduler_attempts_total",
-                {label.replace("endpoint_name", "pod_name"): label for label in labels},
-            ),
-        )
-        pool.on_removed.append(self._forget)
-
-    def on_routed(self, exchange: Exchange) -> None:
-        assert exchange.response is not None
-        self._processing.observe(exchange.response.routed_at - exchange.request.received_at)
-        self._count(exchange, "success", _endpoint_labels(exchange.response.endpoint))
-
-    def on_closed(self, exchange: Exchange) -> None:
-        if exchange.response is None and exchange.scheduling_seconds is not None:
-            self._count(exchange, "failure", ("", "", ""))
-
-    def _count(self, exchange: Exchange, status: str, endpoint: LabelValues) -> None:
-        self._duration.observe(exchange.scheduling_seconds or 0.0)
-        self._attempts[status, self._metrics.capped("model", exchange.request.target_model), *endpoint].value += 1
-
-    def _forget(self, endpoint: Endpoint) -> None:
-        series, departed = self._attempts.series, _endpoint_labels(endpoint)
-        for values in [values for values in series if values[2:] == departed]:
-            del series[values]
-
-
-def _endpoint_labels(endpoint: Endpoint) -> LabelValues:
-    return (endpoint.pod or endpoint.name, endpoint.namespace, str(endpoint.port))
+        if server_erred(exchange):
+            self._server_errors[*series.labels, response.outcome].add()
+        if not response.aborted and response.ended_at is not None:
+            series.observe_response(exchange, response, response.ended_at)

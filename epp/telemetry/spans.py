@@ -14,7 +14,7 @@ from epp.api.request import Request
 from epp.api.slot import Slot
 from epp.requestcontrol.exchange import Exchange
 from epp.telemetry.history import reference
-from epp.telemetry.requests import error_code
+from epp.telemetry.requests import error_code, server_erred
 
 _LOGGERS_THAT_QUOTE_HEADERS = ("opentelemetry.trace.span", "opentelemetry.baggage")
 
@@ -47,7 +47,7 @@ class Spans:
             span.set_attributes(_attributes(exchange))
             if exchange.response is not None and exchange.response.first_chunk_at is not None:
                 span.add_event("first chunk", timestamp=self._wall_clock(exchange.response.first_chunk_at))
-            if code := error_code(exchange):
+            if code := error_code(exchange) or ("ModelServerError" if server_erred(exchange) else ""):
                 span.set_status(trace.StatusCode.ERROR, code)
         span.end()
 

@@ -5,10 +5,11 @@ from typing import Any
 
 from epp.api.endpoint import Endpoint, ServerMetrics
 from epp.requestcontrol.admission import ROLE_LABEL
-from epp.requestcontrol.director import Director
+from epp.telemetry.observers import Telemetry
 
 
-def describe_pool(director: Director) -> dict[str, Any]:
+def describe_pool(telemetry: Telemetry) -> dict[str, Any]:
+    director, findings = telemetry.director, telemetry.findings.current()
     pool, queue = director.pool, director.queue
     endpoints = sorted(pool.endpoints, key=lambda endpoint: endpoint.name)
     return {
@@ -16,12 +17,18 @@ def describe_pool(director: Director) -> dict[str, Any]:
         "namespace": pool.namespace,
         "ready": pool.ready,
         "saturation": director.admission.saturation(),
-        "endpoints": [_describe_endpoint(director, endpoint) for endpoint in endpoints],
+        "endpoints": [_describe_endpoint(telemetry, endpoint) for endpoint in endpoints],
         "queues": None if queue is None else [asdict(band) for band in queue.status()],
+        "findings": [finding._asdict() for finding in findings],
     }
 
 
-def _describe_endpoint(director: Director, endpoint: Endpoint) -> dict[str, Any]:
+def _describe_endpoint(telemetry: Telemetry, endpoint: Endpoint) -> dict[str, Any]:
+    director, traffic, speed = (
+        telemetry.director,
+        telemetry.endpoints.traffic[endpoint],
+        telemetry.endpoints.speed(endpoint),
+    )
     metrics, scraped_at = endpoint.metrics or ServerMetrics(), endpoint.scraped_at
     notes = [director.hooks.optional("Steerer", each, each.describe, endpoint) for each in director.plugins.steerers]
     return {
@@ -37,5 +44,12 @@ def _describe_endpoint(director: Director, endpoint: Endpoint) -> dict[str, Any]
         "metrics_age_seconds": None if scraped_at is None else director.context.now() - scraped_at,
         "metrics_fresh": endpoint.metrics is not None,
         "ejected": endpoint.ejected,
+        "health": endpoint.health.name.lower(),
+        "health_reporters": sorted(director.pool.health_reports(endpoint)),
+        "latency_seconds": traffic.duration.typical,
+        "first_token_seconds": traffic.first_token.typical,
+        "error_share": traffic.failures.share,
+        "cache_hit_share": traffic.cache_hits.share,
+        "speed": speed and asdict(speed),
         "notes": [str(note) for note in notes if note],
     }

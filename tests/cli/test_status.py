@@ -28,6 +28,10 @@ llama-2   127.0.1.3:8000                          0                             
 PRIORITY  QUEUED  BYTES  TENANTS  LONGEST WAIT
       10       0      0        0
        0       2     66        1          1.5s
+
+Findings
+  llama-1 has stale metrics, so it is routed on the picker's own counts.
+  llama-2 is failing, and is ejected: see the picker's log.
 """
 
 

@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from epp.cli.main import main
 from epp.telemetry import port
 from epp.telemetry.exposition import Exposition
+from epp.telemetry.observers import observe
 from tests.harness.processes import free_port
 
 
@@ -32,11 +33,12 @@ class Page:
 
 
 @contextlib.asynccontextmanager
-async def metrics_port(director, **settings):
+async def metrics_port(director, tracing=False, **settings):
     """Yields a client of the port."""
     number = free_port()
     async with (
-        port.serve(director, port.Settings(host="127.0.0.1", port=number, **settings)),
+        observe(director, tracing=tracing) as telemetry,
+        port.serve(telemetry, port.Settings(host="127.0.0.1", port=number, **settings)),
         httpx.AsyncClient(base_url=f"http://127.0.0.1:{number}", timeout=60, verify=False) as client,
     ):
         yield client

@@ -27,7 +27,7 @@ async def test_the_commands_run(capsys):
             status, printed = await run_command(
                 capsys, *shlex.split(command, comments=True)[1:], "--url", client.base_url
             )
-            assert status == 0 and "pod-" in printed, command
+            assert status == 0 and ("pod-" in printed or "--slow" in command), command
 
 
 async def test_the_flow_control_example_queues_past_its_limit():

@@ -83,7 +83,9 @@ async def test_errors_are_counted_by_the_go_pickers_codes(director):
 
     page = page_of(director)
     errors = {s.labels["error_code"]: s.value for s in page.series("inference_objective_request_error_total")}
-    assert errors == {"ModelServerError": 2, "BadRequest": 1, "ServiceUnavailable": 1}
+    assert errors == {"BadRequest": 1, "ServiceUnavailable": 1}
+    assert page("epp_model_server_errors_total", outcome="server-error", model_name="m") == 2
+    assert [page("llm_d_epp_extproc_streams_total", code=code) for code in ("OK", "Canceled")] == [4, 1]
     assert (page("llm_d_epp_request_total"), page("llm_d_epp_request_duration_seconds_count")) == (3, 2)
     attempts = [page("inference_extension_scheduler_attempts_total", status=each) for each in ("success", "failure")]
     assert attempts == [3, 1]
@@ -97,14 +99,21 @@ async def test_pool_gauges_cover_the_endpoints_with_fresh_metrics(director):
     page = page_of(director)
     assert page("inference_pool_average_queue_size", name="pool") == 5
     assert page("inference_pool_average_kv_cache_utilization") == 0.5
-    assert page("llm_d_epp_std_dev_queue_size") == 3
+    assert page("llm_d_epp_std_dev_queue_size") == 4.24
     assert page("inference_pool_per_pod_queue_size", model_server_pod="pod-1") == 8
     assert not page.series("llm_d_epp_average_running_requests")
 
     pool.expire_metrics(pool.endpoints[1])
     page = page_of(director)
-    assert (page("llm_d_epp_average_queue_size"), page("inference_pool_ready_pods")) == (2, 2)
+    assert (page("llm_d_epp_average_queue_size"), page("inference_pool_ready_pods"), page("epp_endpoints")) == (2, 1, 2)
     assert page("llm_d_epp_flow_control_stale_endpoints", detector="utilization-detector") == 1
+
+
+async def test_no_endpoint_is_ready_when_every_scrape_fails(director):
+    assert page_of(director)("llm_d_epp_ready_endpoints") == 2  # Neither has a page.
+    for endpoint in director.pool.endpoints:
+        endpoint.scrape_error = "port 8000 answered 500"
+    assert page_of(director)("llm_d_epp_ready_endpoints") == 0
 
 
 async def test_a_departed_pod_leaves_no_series(director):

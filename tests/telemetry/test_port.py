@@ -15,6 +15,7 @@ from epp.api.errors import SetupError
 from epp.cli.app import App
 from epp.cli.flags import parse
 from epp.telemetry import port
+from epp.telemetry.observers import observe
 from tests.harness.inprocess import make_director
 from tests.harness.processes import eventually, free_port
 from tests.harness.telemetry import Page, metrics_port, run_command
@@ -127,7 +128,8 @@ async def test_the_tls_version_and_suites_hold_on_this_port(tmp_path, flag, acce
 async def test_a_port_in_use_names_the_flag():
     async with metrics_port(make_director()) as client:
         with pytest.raises(SetupError, match="--metrics-port"):
-            async with port.serve(make_director(), port.Settings(host="127.0.0.1", port=client.base_url.port)):
+            taken = port.Settings(host="127.0.0.1", port=client.base_url.port)
+            async with observe(make_director()) as telemetry, port.serve(telemetry, taken):
                 pass
 
 
@@ -172,3 +174,25 @@ async def test_a_malformed_request_is_not_quoted_in_the_log(caplog):
         assert b" 400 " in await reader.readline()
         writer.close()
     assert "secret" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("status", "missing"),
+    [(401, "bearer token"), (403, "get on the nonResourceURL /metrics"), (500, "create on tokenreviews")],
+)
+async def test_a_refusal_names_what_is_missing(status, missing):
+    async def authorize(token, path):
+        return status
+
+    async with metrics_port(make_director(), authorize=authorize) as client:
+        reply = await client.get("/metrics", headers={"authorization": "Bearer any"})
+    assert reply.status_code == status and missing in reply.text
+
+
+async def test_the_plugins_state_is_served_in_the_go_pickers_layout():
+    director = make_director("plugins: [{type: queue-scorer, name: mine}]")
+    async with metrics_port(director) as client:
+        plugins = (await client.get("/debug/plugins/state")).json()["plugins"]
+    assert plugins["mine"] == {"name": "mine", "type": "queue-scorer", "message": "plugin reports no state"}
+    stale = plugins["utilization-detector"]["state"]["llm_d_epp_flow_control_stale_endpoints"]
+    assert stale == [{"labels": {}, "value": 2}]

@@ -11,7 +11,7 @@ from epp.requestcontrol.flowcontrol.outcomes import QueueOutcome
 from epp.requestcontrol.labels import REQUEST_LABELS, ByRequestLabels, legacy, pool_label
 from epp.state.pool import Pool
 
-WAIT_SECONDS = (0.0001, 0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+WAIT_SECONDS = (0.0001, 0.0005, 0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 WORK_SECONDS = (0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1)
 
 _NEW, _OLD = "llm_d_epp_flow_control_", "inference_extension_flow_control_"

@@ -75,3 +75,21 @@ async def test_a_picker_that_can_reach_no_pod_ejects_none():
     async with scraping(endpoints) as scraper:
         await eventually(lambda: errors(scraper) > 4 * FAILURES_TO_EJECT)
     assert not any(endpoint.health for endpoint in endpoints)
+
+
+async def test_a_restarted_engine_is_not_credited_with_its_old_prompts(site):
+    server = await site({"/metrics": page()})
+    director = make_director("plugins: [{type: prefix-cache-scorer}]", [endpoint := server.endpoint()])
+
+    def match():
+        exchange = route(director, {"model": "m", "prompt": "a long document " * 500})
+        director.responses.headers(exchange, {":status": "200"})
+        director.close(exchange)
+        return exchange.record.profiles["default"].totals[0]
+
+    async with running(Scraper(director.pool, director.context, director.plugins.all, Settings(cpu_budget=10))):
+        await waiting_is(endpoint, 0)
+        assert [match(), match()] == [0, 1]
+        server.pages["/metrics"] = page(1, tokens=0)
+        await waiting_is(endpoint, 1)
+        assert [match(), match()] == [0, 1]
