@@ -40,6 +40,7 @@ proto: .venv/.dev
 
 reference: .venv/.dev
 	$(BIN)/python -m epp.config.reference > docs/plugin-reference.md
+	$(BIN)/python -m epp.config.api_reference > docs/plugin-api.md
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

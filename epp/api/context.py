@@ -36,11 +36,13 @@ class Context:
 
     _pool: EndpointSource
     now: Callable[[], float] = time.monotonic
+    """The time in seconds, on a clock that never goes back."""
     random: Random = field(default_factory=Random)
+    """The source of randomness."""
     limits: Limits = field(default_factory=Limits)
-    """Experimental."""
+    """Experimental: the limits that the flags set."""
     metrics: MetricSet = field(default_factory=MetricSet)
-    """Experimental."""
+    """Experimental: declares counters, histograms and gauges for the metrics port."""
     _plugins: PluginSource = field(init=False)
     _holdings: Holdings = field(default_factory=Holdings, init=False)
 
@@ -51,6 +53,7 @@ class Context:
 
     @property
     def profile_names(self) -> Sequence[str]:
+        """The config's scheduling profiles."""
         return self._plugins.profile_names
 
     def require(self, kind: type[P], name: str | None = None, /, **defaults: Any) -> P:

@@ -1,5 +1,6 @@
 """One port of one model-server pod, and what is known about it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -89,6 +90,9 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+ASSUMED_CONCURRENCY = 100
+
+
 class Health(IntEnum):
     """Whether an endpoint should get requests. One in worse health is picked only if no better one could serve."""
 
@@ -120,20 +124,28 @@ class Endpoint:
     """One port of one pod. Plugins read it and never write it. A pod that leaves and comes back is a new Endpoint."""
 
     name: str
+    """Unique in the pool."""
     host: str
+    """An IP address."""
     port: int
+    """The port that serves requests."""
     namespace: str = "default"
+    """The pod's Kubernetes namespace."""
     pod: str = ""
+    """The pod's name. A pod with several ports is several endpoints."""
     node_host: str = ""
     """Experimental: the IP address of the pod's node, where Kubernetes gives it."""
     labels: Mapping[str, str] = field(default_factory=dict)
+    """The pod's labels."""
     address: str = field(init=False)
+    """`host:port`, as the gateway gets it."""
 
     in_flight: int = 0
     """Requests booked here and not yet finished, by this picker and by the replicas that it shares state with."""
     metrics: ServerMetrics | None = None
     """The latest scrape, or None while there is no fresh one."""
     scraped_at: float | None = None
+    """When its metrics were last read, on the `Context.now` clock."""
     scrape_error: str = ""
     """Experimental: why the latest scrape failed, if it did. Never having had a metrics page is no failure."""
     health: Health = Health.HEALTHY
@@ -143,11 +155,14 @@ class Endpoint:
     suspect: _HealthFlag = _HealthFlag(Health.SUSPECT)
     """Experimental: failing often, and given only a small share of requests until it is ejected or cleared."""
     engine: str = ""
+    """`vllm`, `sglang`, `triton` and so on; empty until it is known."""
     models: Mapping[str, ModelInfo] | None = None
     """The models that are ready here, or None when the list cannot be read."""
     loading_models: frozenset[str] = frozenset()
     """Experimental: the models that the server is still loading."""
 
+    _concurrency: float = field(default=ASSUMED_CONCURRENCY, repr=False)
+    _queue_seen_at: float = field(default=-math.inf, repr=False)
     _in_flight_at_scrape: int = field(default=0, repr=False)
     _slots: dict[Any, Any] = field(default_factory=dict, repr=False)
 
@@ -171,6 +186,18 @@ class Endpoint:
         if metrics is None or metrics.waiting is None:
             return self.in_flight
         return metrics.waiting + self.booked_since_scrape
+
+    @property
+    def queued(self) -> float:
+        """Experimental: like `waiting`, but what was booked since the scrape counts only past what the server can run.
+
+        It can run as many requests as it did when it last had a queue. If it has had none lately, it is taken to run
+        100, or the most that it has been seen to.
+        """
+        metrics = self.metrics
+        if metrics is None or metrics.waiting is None or metrics.waiting:
+            return self.waiting
+        return max(0.0, (metrics.running or 0) + self.booked_since_scrape - self._concurrency)
 
     @property
     def load(self) -> float:

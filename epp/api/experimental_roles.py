@@ -18,6 +18,8 @@ class ResponseFilter(Protocol):
 
 
 class Parser(Plugin):
+    """Reads one protocol's requests and responses."""
+
     @abstractmethod
     def claim(self, request: Request) -> int:
         """From the headers alone: 0 for another parser's route, else how specific the match is. The highest wins."""
@@ -46,12 +48,16 @@ class Parser(Plugin):
 
 
 class RequestHeaders(Plugin):
+    """Sees each parsed request before the validators do. A crash is a 500."""
+
     @abstractmethod
     def on_request(self, request: Request) -> None:
         """Runs after parsing and before validation. May set `request.fairness_id`."""
 
 
 class SaturationDetector(Plugin):
+    """Says how full the pool is, for shedding and for the queue."""
+
     guards_queue: bool = False
     """Set on the detector that flow control dispatches by."""
 
@@ -65,6 +71,8 @@ class SaturationDetector(Plugin):
 
 
 class Preparer(Plugin):
+    """Does work for a request that has to be waited for, before it is queued."""
+
     deadline: float = 0.4
     """Seconds. Past it, or on an error, the request goes on without this plugin's work."""
 
@@ -89,6 +97,8 @@ class QueuedRequest(Protocol):
 
 
 class OrderingPolicy(Plugin):
+    """Orders the queued requests of one tenant."""
+
     @abstractmethod
     def sort_key(self, item: QueuedRequest) -> float:
         """Within a flow the lowest key goes first, and equal keys go in order of arrival."""
@@ -101,6 +111,8 @@ class FlowHead(tuple[float, int]):
 
 
 class FairnessPolicy(Plugin):
+    """Chooses which tenant's queued request goes next."""
+
     shares_queue_space: ClassVar[bool] = False
     """If true, a full band makes room for a short flow by refusing the last request of its longest."""
 
@@ -110,6 +122,8 @@ class FairnessPolicy(Plugin):
 
 
 class UsageLimitPolicy(Plugin):
+    """Says how full the pool may get for each priority."""
+
     ask_again_in: ClassVar[float | None] = None
     """Seconds, for a policy whose ceilings may rise with no change in the pool."""
 
@@ -123,6 +137,8 @@ class UsageLimitPolicy(Plugin):
 
 
 class Screener(Plugin):
+    """Narrows the endpoints before any profile runs. A crash is a 500."""
+
     @abstractmethod
     def screen(self, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
         """Keeps the endpoints that could ever serve the request, for every profile, or raises `Reject`.
@@ -132,12 +148,16 @@ class Screener(Plugin):
 
 
 class Admitter(Plugin):
+    """Accepts or refuses a request, given the endpoints that could serve it. A crash is a 500."""
+
     @abstractmethod
     def admit(self, request: Request, endpoints: Sequence[Endpoint]) -> bool:
         """False refuses the request with 429."""
 
 
 class Steerer(Plugin):
+    """States a preference that holds for every profile. One that crashes is skipped."""
+
     @abstractmethod
     def avoid(self, request: Request, endpoints: Sequence[Endpoint]) -> Collection[Endpoint]:
         """Endpoints that a profile may use only if no other could serve the request. Health and capacity come first."""
@@ -148,6 +168,8 @@ class Steerer(Plugin):
 
 
 class Prober(Plugin):
+    """Sends some requests to an endpoint in order to test it."""
+
     @abstractmethod
     def probe(self, request: Request, endpoints: Sequence[Endpoint]) -> Endpoint | None:
         """An endpoint to test with this request, whatever its health. It becomes `request.pinned`.
@@ -171,18 +193,24 @@ class Bookkeeper(Plugin):
 
 
 class Booked(Plugin):
+    """Hears once of each request that is booked."""
+
     @abstractmethod
     def on_booked(self, request: Request, result: SchedulingResult) -> None:
         """Sees all of a request's picks at once, but not a fallback: prefer `Bookkeeper`. Never runs in a dry run."""
 
 
 class ResponseStart(Plugin):
+    """Hears when an answer starts. One that crashes is skipped."""
+
     @abstractmethod
     def on_start(self, request: Request, response: Response) -> None:
         """Runs at the first response chunk, or at the response headers when bodies are off."""
 
 
 class PoolObserver(Plugin):
+    """Hears of changes to the pool's endpoints."""
+
     @abstractmethod
     def on_endpoint_removed(self, endpoint: Endpoint) -> None:
         """Requests may still be in flight there. State in a `Slot` needs no cleaning."""
@@ -213,6 +241,8 @@ class Shared(Plugin):
 
 
 class Background(Plugin):
+    """Does work of its own, off the request path."""
+
     @abstractmethod
     async def run(self) -> None:
         """Runs until the picker stops or its config is reloaded, and is restarted if it raises."""

@@ -40,10 +40,15 @@ class SequenceStep:
 
 @dataclass(eq=False, slots=True, kw_only=True, repr=False)
 class Request(HeaderEditing):
-    """`body`, `prompt` and `field()` are emptied once the request is forwarded: a long stream must not hold them."""
+    """One client request, as its parser read it.
+
+    `body`, `prompt` and `field()` are emptied once it is forwarded, so that a long stream does not hold them.
+    """
 
     id: str = ""
+    """From `x-request-id`, which the client may have chosen."""
     method: str = "POST"
+    """The HTTP method."""
     path: str = "/"
     """Without the query string."""
     headers: dict[str, str] = field(default_factory=dict)
@@ -51,6 +56,7 @@ class Request(HeaderEditing):
     body: bytes = b""
     """As it will be forwarded; for gRPC, one message with its five-byte prefix. If replaced, it is parsed again."""
     received_at: float = 0.0
+    """When its headers came, on the `Context.now` clock."""
 
     protocol: str = ""
     """`openai`, `anthropic`, `oip` and so on; empty when no parser knows the route."""
@@ -65,8 +71,11 @@ class Request(HeaderEditing):
     target_model: str = ""
     """The name that the server will see, after any rewrite. Setting it is a rewrite."""
     model_version: str = ""
+    """The version that an OIP request names, if any."""
     stream: bool = False
+    """Whether the client asked for a streamed answer."""
     max_tokens: int | None = None
+    """The client's limit on output tokens, if it gave one."""
 
     prompt: bytes = b""
     """What a prefix cache would see, for hashing. It is not the plain text."""
@@ -77,12 +86,18 @@ class Request(HeaderEditing):
     token_ids: Sequence[int] | None = None
     """Experimental: the first prompt's tokens, where the client sent them or a tokenizer gave them."""
     cache_salt: str = ""
+    """Keeps this request's cached prefix apart from those with another salt."""
     has_media: bool = False
+    """Whether the prompt has images, audio or video."""
     batch_rows: int = 1
+    """The rows of a tensor request."""
     sequence: SequenceStep | None = None
+    """Set for a call to a stateful OIP model."""
 
     priority: int = 0
+    """From the request's objective. Below 0, it may be shed."""
     fairness_id: str = DEFAULT_FAIRNESS_ID
+    """The tenant, for fair queueing and metrics."""
     profile: str = ""
     """The scheduling profile that is running."""
     stage: Stage = Stage.SERVE
@@ -109,6 +124,7 @@ class Request(HeaderEditing):
 
     @property
     def is_grpc(self) -> bool:
+        """Whether it is a gRPC call."""
         content_type = self.headers.get("content-type", "")
         return content_type == "application/grpc" or content_type.startswith(("application/grpc+", "application/grpc;"))
 

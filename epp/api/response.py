@@ -12,6 +12,8 @@ _GRPC_SERVER_ERRORS = (2, 4, 13, 14, 15)
 
 @dataclass(slots=True)
 class SchedulingResult:
+    """Where a request goes."""
+
     primary: str
     """The profile whose picks receive the request."""
     picks: Mapping[str, Sequence[Endpoint]]
@@ -26,11 +28,14 @@ class SchedulingResult:
 
     @property
     def endpoint(self) -> Endpoint:
+        """The primary profile's first pick."""
         return self.picks[self.primary][0]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Usage:
+    """The token counts that a server reported. None means that it did not report one."""
+
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
@@ -38,12 +43,13 @@ class Usage:
 
 @dataclass(eq=False, slots=True, kw_only=True, repr=False)
 class Response(HeaderEditing):
-    """Filled in as the response passes. Times are on the `Context.now` clock, and None until they happen.
+    """A response, filled in as it passes. Times are on the `Context.now` clock, and None until they happen.
 
     With response bodies off there are no chunks, so `first_chunk_at`, `usage`, `chunks` and `size` stay empty.
     """
 
     result: SchedulingResult
+    """The picks that were booked."""
     endpoint: Endpoint
     """The pick, until the proxy says that a fallback served the request."""
     served_address: str = ""
@@ -51,14 +57,23 @@ class Response(HeaderEditing):
     status: int = 0
     """The HTTP status; 0 if no response came."""
     grpc_status: int | None = None
+    """For a gRPC call, once it is known."""
     headers: dict[str, str] = field(default_factory=dict)
+    """Names are lower case. Change them with `set_header` and `remove_header`."""
     usage: Usage | None = None
+    """Token counts, if the server sent them. `Plugin.needs_usage` makes sure that it is asked to."""
     chunks: int = 0
+    """The pieces of the body so far."""
     size: int = 0
+    """The bytes of the body so far."""
     routed_at: float = 0.0
+    """When the endpoint was picked."""
     headers_at: float | None = None
+    """When the response headers came."""
     first_chunk_at: float | None = None
+    """When the body began."""
     ended_at: float | None = None
+    """When the exchange ended, however it did."""
     aborted: bool = False
     """The exchange is known to have stopped early. With bodies off, a disconnect after the headers does not show."""
     refused: bool = False
@@ -80,4 +95,5 @@ class Response(HeaderEditing):
 
     @property
     def is_event_stream(self) -> bool:
+        """Whether the body is a stream of server-sent events."""
         return "text/event-stream" in self.headers.get("content-type", "")

@@ -46,7 +46,7 @@ def _lines() -> Iterator[str]:
 
     yield _INTRODUCTION
     index = [(title, ", ".join(f"[{p.type}](#{p.type})" for p in plugins)) for title, plugins in sections.items()]
-    yield from _table(("Kind", "Types"), index)
+    yield from table(("Kind", "Types"), index)
     yield "## Config fields\n"
     yield from _parameter_table("Field", catalog.parameters_of(PickerConfig))
     for title, plugins in sections.items():
@@ -55,7 +55,7 @@ def _lines() -> Iterator[str]:
             yield from _plugin(plugin)
     yield "## Not supported\n"
     yield "The Go picker has or had these types. `epp check` and start-up refuse them by name.\n"
-    yield from _table(("Type", "Nearest"), [(f"`{name}`", f"`{nearest}`") for name, nearest in NEAREST_TYPE.items()])
+    yield from table(("Type", "Nearest"), [(f"`{name}`", f"`{nearest}`") for name, nearest in NEAREST_TYPE.items()])
 
 
 def _plugin(plugin: catalog.PluginType) -> Iterator[str]:
@@ -73,10 +73,10 @@ def _parameter_table(heading: str, parameters: Iterable[catalog.Parameter]) -> I
     for parameter in parameters:
         default = f"`{shown}`" if (shown := catalog.shown_default(parameter)) else "required" * parameter.required
         rows.append((f"`{parameter.name}`", parameter.type, default, parameter.description))
-    return _table((heading, "Type", "Default", "Meaning"), rows)
+    return table((heading, "Type", "Default", "Meaning"), rows)
 
 
-def _table(heading: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> Iterator[str]:
+def table(heading: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> Iterator[str]:
     for row in (heading, ("---",) * len(heading), *rows):
         yield "| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |"
     yield ""

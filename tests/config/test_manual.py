@@ -56,11 +56,40 @@ def test_a_scorer_that_reads_the_prefix_index(my_plugins):
 
 
 def test_a_second_profile_takes_effect_through_pre_request(my_plugins):
-    config = "{plugins: [{type: 'my_plugins:WithReviewer'}], schedulingProfiles: [{name: answer}, {name: review}]}"
-    director = make_director(config)
-    long = route(director, {"prompt": "a", "max_tokens": 2000})
-    assert long.request.headers["x-reviewer"] == long.response.result.picks["review"][0].address
+    profiles = "[{name: answer}, {name: review, plugins: [{pluginRef: mine}]}]"
+    director = make_director(
+        f"{{plugins: [{{type: 'my_plugins:WithReviewer', name: mine}}], schedulingProfiles: {profiles}}}"
+    )
+    for sent in range(1, 21):
+        long = route(director, {"prompt": "a", "max_tokens": 2000})
+        assert long.request.headers["x-reviewer"] == long.response.result.picks["review"][0].address
+        assert long.request.headers["x-reviewer"] != long.response.endpoint.address
+        assert sum(endpoint.in_flight for endpoint in director.pool.endpoints) == sent
     assert "x-reviewer" not in route(director, headers={"x-reviewer": "127.0.0.1:1"}).request.headers
+
+
+@pytest.mark.parametrize(
+    ("path", "sent", "forwarded"),
+    [
+        ("/v1/completions", b'{"prompt":"a", "n":1.0,"max_tokens":99}', b'{"prompt":"a", "n":1.0,"max_tokens":8}'),
+        ("/v1/completions", b'{"prompt":"a"}', b'{"max_tokens":8,"prompt":"a"}'),
+        ("/v1/responses", b'{"input":"a"}', b'{"max_output_tokens":8,"input":"a"}'),
+        (
+            "/v1/chat/completions",
+            b'{"messages":[],"max_completion_tokens":99}',
+            b'{"messages":[],"max_completion_tokens":8}',
+        ),
+    ],
+)
+def test_later_plugins_see_the_cap_on_tokens(my_plugins, path, sent, forwarded):
+    limits = "{type: platform-limits, parameters: {groups: [{maxContext: 20}]}}"
+    director = make_director(f"plugins: [{{type: 'my_plugins:CapTokens', parameters: {{limit: 8}}}}, {limits}]")
+    request = route(director, sent, path).request
+    assert (request.body, request.max_tokens) == (forwarded, 8)
+
+
+def test_the_quotas_own_test(my_plugins):
+    my_plugins.test_a_spent_quota_refuses()
 
 
 def test_the_sample_config():
