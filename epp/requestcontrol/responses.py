@@ -73,8 +73,8 @@ class Responses:
         if chunk:
             response.chunks += 1
             response.size += len(chunk)
-            if response.chunks <= _OPENING_CHUNKS and b"error" in chunk and response.is_event_stream:
-                response.error_event |= bool(_ERROR_EVENT.search(chunk, 0, _OPENING_BYTES))
+            if response.chunks <= _OPENING_CHUNKS and (b"error" in chunk or b".failed" in chunk):
+                response.error_event |= response.is_event_stream and bool(_ERROR_EVENT.search(chunk, 0, _OPENING_BYTES))
             if response.first_chunk_at is None:
                 response.first_chunk_at = now
                 self._start(exchange, response)

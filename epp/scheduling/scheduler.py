@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 
 from epp.api.endpoint import Endpoint, Health
-from epp.api.errors import BadResult, NotNow, Reject
+from epp.api.errors import BadResult, NotNow, Reject, no_endpoints
 from epp.api.placement import Stage
 from epp.api.request import Request
 from epp.api.response import SchedulingResult
@@ -73,7 +73,7 @@ class Scheduler:
         is_optional = self._stated.get(name) in (Stage.PREFILL, Stage.ENCODE)
         outcome = record.profiles[name] = ProfileRecord()
         for offer in tiers.offers():
-            if offer.worst_health and is_optional and tiers.healthy:
+            if offer.worst_health and is_optional:
                 break
             if offer.worst_health is Health.EJECTED and refusal is not None and refusal.status == 429:
                 break  # Being told to retry is better than an endpoint that is known to fail.
@@ -81,7 +81,7 @@ class Scheduler:
             refusal = self.profiles[name].run(request, offer.endpoints, self._hooks, outcome)
             if refusal is None:
                 return NotNow() if offer.over_capacity and may_wait else None
-        return refusal
+        return refusal or no_endpoints(f"no endpoint is healthy enough for the profile {name!r}")
 
     def _run_on_pin(self, name: str, request: Request, pinned: Endpoint, tiers: Tiers, record: Record) -> bool:
         """If the filters allow the pinned endpoint, makes it the pick, with the usual picks as its fallbacks."""

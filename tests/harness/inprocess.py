@@ -1,5 +1,6 @@
 """The real Director and plugins, with no network."""
 
+import asyncio
 import json
 from random import Random
 
@@ -7,6 +8,7 @@ from epp.api.context import Context
 from epp.api.endpoint import Endpoint
 from epp.config import load
 from epp.config.build import build_director
+from epp.simulation.virtual_time import VirtualTimeLoop
 from epp.state.pool import Pool
 
 
@@ -38,3 +40,13 @@ def route(director, *args, **kwargs):
     exchange, waiting = open_exchange(director, *args, **kwargs)
     assert waiting is None
     return exchange
+
+
+def run_in_virtual_time(coroutine):
+    """Returns its result. An exception in any of the loop's callbacks fails the test."""
+    errors = []
+    with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
+        runner.get_loop().set_exception_handler(lambda _, context: errors.append(context))
+        result = runner.run(coroutine)
+    assert not errors
+    return result
