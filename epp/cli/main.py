@@ -18,6 +18,7 @@ COMMANDS = {
     "plugins": "list plugin types, roles and parameters",
     "demo": "run Envoy, the picker and simulated model servers on loopback",
     "simulate": "replay a trace against a modelled fleet",
+    "record": "save a running picker's traffic as a trace, with no text",
     "status": "show a running picker's pool",
     "explain": "show why a request went where it did",
 }

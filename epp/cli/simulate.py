@@ -14,8 +14,8 @@ from random import Random
 from typing import NamedTuple
 
 from epp.api.errors import SetupError
-from epp.api.units import parse_duration
 from epp.cli.flags import boolean
+from epp.cli.values import count, duration
 from epp.config import load
 from epp.config.schema import PickerConfig
 from epp.simulation import report, workloads
@@ -87,11 +87,11 @@ def _play(
 ) -> Result:
     total, stride = scenario.requests, max(1, scenario.requests // 100)
 
-    def count(ended: int) -> None:
+    def show(ended: int) -> None:
         if ended % stride == 0:
             say(f"{name}: {ended:,} of {total:,} requests", False)
 
-    outcome = replay(scenario, config, count)
+    outcome = replay(scenario, config, show)
     say(f"{name}: {total:,} requests done", True)
     return Result(name, scenario, speed, outcome)
 
@@ -131,23 +131,21 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add(
         "--users",
-        type=_count,
+        type=count,
         metavar="N",
         help=f"N users each play one session after another (default: {_USERS}, if the sessions have no times)",
     )
-    add("--limit", type=_count, metavar="N", help="play only the first N requests")
-    add("--slo-ttft", type=_duration, metavar="DURATION", help="the limit on the time to the first token, such as 5s")
+    add("--limit", type=count, metavar="N", help="play only the first N requests")
+    add("--slo-ttft", type=duration, metavar="DURATION", help="the limit on the time to the first token, such as 5s")
     add(
         "--slo-ttft-per-token",
-        type=_duration,
+        type=duration,
         metavar="DURATION",
         help="raises that limit for a long prompt to this much for each of its tokens, such as 0.2ms",
     )
-    add(
-        "--slo-tpot", type=_duration, metavar="DURATION", help="the limit on a request's mean time per token after that"
-    )
+    add("--slo-tpot", type=duration, metavar="DURATION", help="the limit on a request's mean time per token after that")
     add("--capacity", action="store_true", help="search for the highest --speed or --users that holds the SLO")
-    add("--replicas", type=_count, default=1, metavar="N", help="pickers that take requests at random (default: 1)")
+    add("--replicas", type=count, default=1, metavar="N", help="pickers that take requests at random (default: 1)")
     add(
         "--shared-state",
         type=boolean,
@@ -219,12 +217,6 @@ def _pods(flags: argparse.Namespace, fleet: _Fleet) -> list[EngineSpec]:
     return list(itertools.islice(itertools.cycle(flags.engine), fleet.pods))
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
-
-
 def _factor(text: str) -> float:
     try:
         factor = float(text)
@@ -233,16 +225,6 @@ def _factor(text: str) -> float:
     if not 1e-3 <= factor <= 1e6:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0.001 to 1000000")
     return factor
-
-
-def _duration(text: str) -> float:
-    try:
-        seconds = parse_duration(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-    if not seconds:
-        raise argparse.ArgumentTypeError("a limit of 0 cannot be met")
-    return seconds
 
 
 def _engines(text: str) -> list[EngineSpec]:

@@ -15,7 +15,6 @@ from epp.datalayer.scraping.backoff import QUIET_CACHE_USAGE, QUIET_PAGES, IdleB
 from epp.requestcontrol.admission import ROLE_LABEL
 from epp.simulation.engine import Engine
 from epp.simulation.scenario import Scenario
-from epp.simulation.workloads import BLOCK_TOKENS
 from epp.state.pool import Pool
 
 _REPORTED_BLOCK_TOKENS = 16
@@ -27,7 +26,8 @@ class Pod:
     def __init__(self, number: int, scenario: Scenario, pools: Sequence[Pool], interval: float, idle: float) -> None:
         self.number = number
         seed = f"{scenario.seed}/{number}"
-        self.engine = Engine(scenario.pods[number], block_tokens=BLOCK_TOKENS, seed=seed, before_change=self.catch_up)
+        block_tokens = scenario.arrivals[0].block_tokens
+        self.engine = Engine(scenario.pods[number], block_tokens=block_tokens, seed=seed, before_change=self.catch_up)
         self.endpoints = [_endpoint(number, scenario.prefill_pods) for _ in pools]
         self._readers = [
             (pool, endpoint, IdleBackoff(endpoint, number, idle, interval) if idle else None)

@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import epp
-from epp.experimental import Booked, ResponseStart
+from epp.experimental import Bookkeeper, Outcome, Placement, ResponseStart
 from epp.simulation.fleet import POD, Pod
 from epp.simulation.wire import ARRIVAL
-from epp.simulation.workloads import BLOCK_TOKENS
 
 
 @dataclass(slots=True)
@@ -25,16 +24,17 @@ class _Account:
     prefill_tokens: int = 0
     """Uncached tokens of the requests that have no first token yet."""
     blocks: Counter[int] = field(default_factory=Counter)
-    unshared_tokens: int = 0
+    held_tokens: int = 0
+    """Of the prompts, with a shared block counted once."""
 
 
 _ACCOUNTS: WeakKeyDictionary[Pod, _Account] = WeakKeyDictionary()
 
 
-class _Rival(epp.Scorer, Booked, ResponseStart, epp.ResponseComplete):
+class _Rival(epp.Scorer, Bookkeeper, ResponseStart):
     def setup(self) -> None:
         self._account = epp.Slot(lambda endpoint: _ACCOUNTS.setdefault(POD[endpoint], _Account()))
-        self._blocks = epp.Slot(lambda request: ARRIVAL[request].blocks[: request.prompt_tokens // BLOCK_TOKENS])
+        self._blocks = epp.Slot(_whole_blocks)
         self._prefill: epp.Slot[int] = epp.Slot()
 
     @abstractmethod
@@ -46,30 +46,32 @@ class _Rival(epp.Scorer, Booked, ResponseStart, epp.ResponseComplete):
         least = min(costs)
         return [least / cost for cost in costs]
 
-    def on_booked(self, request: epp.Request, result: epp.SchedulingResult) -> None:
-        account, blocks = self._account[result.endpoint], self._blocks[request]
-        self._prefill[request] = uncached = self._new_tokens(request, result.endpoint)[0]
+    def on_placed(self, request: epp.Request, placement: Placement) -> None:
+        account, blocks = self._account[placement.endpoint], self._blocks[request]
+        uncached, unheld = self._new_tokens(request, placement.endpoint)
+        self._prefill[request] = uncached
         account.requests += 1
         account.prefill_tokens += uncached
         account.blocks.update(blocks)
-        account.unshared_tokens += request.prompt_tokens - len(blocks) * BLOCK_TOKENS
+        account.held_tokens += unheld
 
     def on_start(self, request: epp.Request, response: epp.Response) -> None:
         self._account[response.endpoint].prefill_tokens -= self._prefill.pop(request) or 0
 
-    def on_complete(self, request: epp.Request, response: epp.Response) -> None:
-        self.on_start(request, response)
-        account, blocks = self._account[response.endpoint], self._blocks[request]
+    def on_released(self, request: epp.Request, placement: Placement, why: Outcome) -> None:
+        account, blocks = self._account[placement.endpoint], self._blocks[request]
+        account.prefill_tokens -= self._prefill.pop(request) or 0
         account.requests -= 1
-        account.unshared_tokens -= request.prompt_tokens - len(blocks) * BLOCK_TOKENS
         for block in blocks:
             if others := account.blocks.pop(block) - 1:
                 account.blocks[block] = others
+        account.held_tokens -= self._new_tokens(request, placement.endpoint)[1]
 
     def _new_tokens(self, request: epp.Request, endpoint: epp.Endpoint) -> tuple[int, int]:
         """The prompt's uncached and unheld tokens. What a waiting request will compute first counts as cached."""
         blocks, held, prompt = self._blocks[request], self._account[endpoint].blocks, request.prompt_tokens
-        held_tokens = next((n for n, block in enumerate(blocks) if block not in held), len(blocks)) * BLOCK_TOKENS
+        held_blocks = next((n for n, block in enumerate(blocks) if block not in held), len(blocks))
+        held_tokens = held_blocks * ARRIVAL[request].block_tokens
         cached_tokens = max(held_tokens, POD[endpoint].engine.cache.cached_tokens(blocks))
         return max(1, prompt - cached_tokens), prompt - held_tokens
 
@@ -85,5 +87,9 @@ class Dynamo(_Rival):
     """The tokens to prefill plus those that unfinished prompts hold, both with this request, at its default weights."""
 
     def cost(self, account: _Account, uncached_tokens: int, unheld_tokens: int) -> float:
-        held_tokens = len(account.blocks) * BLOCK_TOKENS + account.unshared_tokens
-        return account.prefill_tokens + uncached_tokens + held_tokens + unheld_tokens
+        return account.prefill_tokens + uncached_tokens + account.held_tokens + unheld_tokens
+
+
+def _whole_blocks(request: epp.Request) -> Sequence[int]:
+    arrival = ARRIVAL[request]
+    return arrival.blocks[: request.prompt_tokens // arrival.block_tokens]

@@ -37,22 +37,26 @@ def number(value: object) -> float:
 
 def delay(value: object) -> float:
     """Seconds, from milliseconds."""
+    if isinstance(value, str) and (grouped := _GROUPED.fullmatch(value.strip())):
+        if grouped[1] == "." and not grouped[2]:
+            raise ValueError("the point could mark thousands or decimals; write whole milliseconds with no point")
+        value = count(value)
     if (milliseconds := number(value)) < 0:
         raise ValueError("it is below 0")
     return milliseconds / 1000
 
 
 def priority(value: object) -> int:
-    if not (whole := number(value)).is_integer():
+    if not (whole := number(value.replace("\u2212", "-") if isinstance(value, str) else value)).is_integer():
         raise ValueError("it is not a whole number")
     return int(whole)
 
 
 def name(value: object) -> str:
-    """Of a session or a tenant. It is sent in a header."""
-    if not isinstance(value, str | int | float) or not (text := str(value).strip()).isprintable():
+    """Of a session or a tenant. It is sent in a header and shown in a table, so control characters are escaped."""
+    if not isinstance(value, str | int | float):
         raise ValueError("it is not a name")
-    return text
+    return text if (text := str(value).strip()).isprintable() else ascii(text)[1:-1]
 
 
 def is_day_first(texts: Iterable[object]) -> bool:

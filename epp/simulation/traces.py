@@ -20,6 +20,10 @@ T = TypeVar("T")
 Row = tuple[int, Mapping[str, object]]
 """A line number, and values by their column's `_key`."""
 
+FORMAT, VERSION = "epp-trace", 1
+"""What the first line of a recorded trace says. New fields need no new version; a changed meaning does."""
+SMALLEST_BLOCK = 4
+
 _AZURE = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _MOONCAKE = ("timestamp", "input_length", "output_length")
 _SESSIONS = ("session_id", "input_length", "output_length")
@@ -37,9 +41,11 @@ def read_trace(path: Path) -> list[Arrival]:
     try:
         text = _decode(path.read_bytes())
         rows = list(_json_rows(text) if _JSON_START.search(text, 0, 4096) else _csv_rows(text))
+        block_tokens = _block_tokens([row for row in rows if row[1].get("format") == FORMAT])
+        rows = [row for row in rows if row[1].get("format") != FORMAT]
         if not rows:
             raise ValueError("it holds no requests")
-        arrivals = _with_senders(_mooncake(rows) if "inputlength" in rows[0][1] else _azure(rows), rows)
+        arrivals = _with_senders(_mooncake(rows, block_tokens) if "inputlength" in rows[0][1] else _azure(rows), rows)
     except _BadLine as error:
         raise SetupError(f"{path}:{error}") from None
     except (OSError, ValueError, EOFError, zlib.error, csv.Error) as error:
@@ -121,6 +127,18 @@ def _column(rows: list[Row], name: str, parse: Callable[[object], T], default: T
     return values
 
 
+def _block_tokens(headers: list[Row]) -> int:
+    if not headers:
+        return BLOCK_TOKENS
+    if len(headers) > 1:
+        raise _BadLine(headers[1][0], "a second recording starts here; its times and ids do not go with the first's")
+    if (version := _column(headers, "version", trace_values.number)[0]) != VERSION:
+        raise _BadLine(headers[0][0], f"the trace has version {version:g}, and this epp reads {VERSION}; upgrade epp")
+    if (size := _column(headers, "block_size", trace_values.count, BLOCK_TOKENS)[0]) < SMALLEST_BLOCK:
+        raise _BadLine(headers[0][0], f"block_size must be at least {SMALLEST_BLOCK}")
+    return size
+
+
 def _azure(rows: list[Row]) -> list[Arrival]:
     day_first = trace_values.is_day_first(row.get("timestamp") for _, row in rows)
     prompts, outputs = (_column(rows, name, trace_values.count) for name in _AZURE[1:])
@@ -128,7 +146,7 @@ def _azure(rows: list[Row]) -> list[Arrival]:
     return list(map(Arrival, times, prompts, outputs))
 
 
-def _mooncake(rows: list[Row]) -> list[Arrival]:
+def _mooncake(rows: list[Row], block_tokens: int) -> list[Arrival]:
     times = _column(rows, _MOONCAKE[0], trace_values.number, math.nan)
     prompts, outputs = (_column(rows, name, trace_values.count) for name in _MOONCAKE[1:])
     known: dict[tuple[int, str], int] = {}
@@ -137,12 +155,12 @@ def _mooncake(rows: list[Row]) -> list[Arrival]:
         ids = row.get("hashids") or []
         if isinstance(ids, str):
             ids = re.findall(r"[-\w]+", ids)
-        if not isinstance(ids, list) or len(ids) > prompt // BLOCK_TOKENS + 2:
-            raise _BadLine(line, f"hash_ids must be a list with one id for each {BLOCK_TOKENS} tokens of the prompt")
+        if not isinstance(ids, list) or len(ids) > prompt // block_tokens + 2:
+            raise _BadLine(line, f"hash_ids must be a list with one id for each {block_tokens} tokens of the prompt")
         blocks = [-1]
         for name in ids:  # Renumbered, so that an id stands for its whole prefix even where the file's do not.
             blocks.append(known.setdefault((blocks[-1], str(name)), len(known)))
-        arrivals.append(Arrival(at / 1000, prompt, output, blocks[1:]))
+        arrivals.append(Arrival(at / 1000, prompt, output, blocks[1:], block_tokens=block_tokens))
     return arrivals
 
 
@@ -153,10 +171,14 @@ def _with_senders(arrivals: list[Arrival], rows: list[Row]) -> list[Arrival]:
     priorities = _column(rows, "priority", trace_values.priority, 0)
     latest: dict[str, float] = {}
     completed = []
-    for n, (at, prompt, output, blocks, *_) in enumerate(arrivals):
-        session, timed = sessions[n], not math.isnan(at)
+    for n, arrival in enumerate(arrivals):
+        session, timed = sessions[n], not math.isnan(arrival.at)
         if not timed and not session:
             raise _BadLine(rows[n][0], "timestamp is missing; only a turn with a session_id can do without")
-        at = latest[session] = at if timed else latest.get(session, 0.0)
-        completed.append(Arrival(at, prompt, output, blocks, session, delays[n], timed, priorities[n], tenants[n]))
+        at = latest[session] = arrival.at if timed else latest.get(session, 0.0)
+        completed.append(
+            arrival._replace(
+                at=at, session=session, pause=delays[n], timed=timed, priority=priorities[n], tenant=tenants[n]
+            )
+        )
     return completed

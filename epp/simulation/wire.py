@@ -9,16 +9,13 @@ from epp.requestcontrol.headers import FAIRNESS_ID, OBJECTIVE
 from epp.simulation.clients import Turn
 from epp.simulation.engine import Job
 from epp.simulation.scenario import Slo
-from epp.simulation.workloads import BLOCK_TOKENS, Arrival
+from epp.simulation.workloads import Arrival
 
 RESPONSE_HEADERS = {":status": "200", "content-type": "text/event-stream"}
 TOKEN_EVENT = b'data: {"choices":[{"text":"word"}]}\n\n'
 SESSION_HEADERS = ("x-session-id", "session-id")
 ARRIVAL: Slot[Arrival] = Slot()
 """What a request was made from."""
-
-_WORD_BYTES = 16
-_BLOCK_BYTES = BLOCK_TOKENS * BYTES_PER_TOKEN
 
 
 def request_headers(turn: Turn, number: int, slo: Slo) -> dict[str, str]:
@@ -40,14 +37,14 @@ def request_headers(turn: Turn, number: int, slo: Slo) -> dict[str, str]:
 
 def request_body(arrival: Arrival, number: int) -> bytes:
     """It has no `max_tokens`, which would tell a policy how long the answer is going to be."""
-    whole, rest = divmod(arrival.prompt_tokens * BYTES_PER_TOKEN, _BLOCK_BYTES)
-    blocks = arrival.blocks
+    size, blocks = arrival.block_tokens * BYTES_PER_TOKEN, arrival.blocks
+    whole, rest = divmod(arrival.prompt_tokens * BYTES_PER_TOKEN, size)
     if len(blocks) > whole:
-        tail = _block_text(blocks[whole])[:rest]
+        tail = _shared_text(blocks[whole], size)[:rest]
     else:
-        rest += (whole - len(blocks)) * _BLOCK_BYTES
-        tail = (b"%-8x unique " % number * (rest // _WORD_BYTES + 1))[:rest]
-    return b"".join([b'{"model":"simulated","stream":true,"prompt":"', *map(_block_text, blocks[:whole]), tail, b'"}'])
+        tail = _repeated(b"%-8x unique " % number, rest + (whole - len(blocks)) * size)
+    shared = [_shared_text(block, size) for block in blocks[:whole]]
+    return b"".join([b'{"model":"simulated","stream":true,"prompt":"', *shared, tail, b'"}'])
 
 
 def last_events(job: Job) -> bytes:
@@ -56,5 +53,9 @@ def last_events(job: Job) -> bytes:
 
 
 @lru_cache(maxsize=16384)
-def _block_text(block: int) -> bytes:
-    return b"shared %8x " % block * (_BLOCK_BYTES // _WORD_BYTES)
+def _shared_text(block: int, size: int) -> bytes:
+    return _repeated(b"shared %8x " % block, size)
+
+
+def _repeated(word: bytes, size: int) -> bytes:
+    return (word * (size // len(word) + 1))[:size]

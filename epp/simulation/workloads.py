@@ -23,6 +23,8 @@ class Arrival(NamedTuple):
     """False if only `pause` says when it is sent. `at` then just keeps it in order."""
     priority: int = 0
     tenant: str = ""
+    block_tokens: int = BLOCK_TOKENS
+    """The same throughout a trace."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -18,6 +18,7 @@ from epp.telemetry.explanations import Explanations
 from epp.telemetry.exposition import CONTENT_TYPE, Exposition
 from epp.telemetry.observers import Telemetry
 from epp.telemetry.plugin_state import describe_plugins
+from epp.telemetry.recording import Recorder
 from epp.telemetry.status import describe_pool
 
 
@@ -64,6 +65,7 @@ async def serve(telemetry: Telemetry, settings: Settings) -> AsyncIterator[None]
     app.router.add_get("/debug/plugins/state", partial(_json_page, partial(describe_plugins, director)))
     app.router.add_get("/explain", explanations.past)
     app.router.add_post("/explain", explanations.dry_run)
+    app.router.add_post("/record", Recorder(director).poll)
 
     runner = web.AppRunner(app, access_log=None, logger=_SERVER_LOG, handler_cancellation=True, shutdown_timeout=1)
     await runner.setup()

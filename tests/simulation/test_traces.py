@@ -118,7 +118,7 @@ def test_the_public_traces(name, count, first):
     [
         '{"session_id": 7, "input_length": 9, "output_length": 1, "tenant": "a", "priority": -1}\n'
         '{"session_id": 7, "delay": 1500, "input_length": 20, "output_length": 2}',
-        "Session ID;delay;input_length;output_length;tenant;priority\n7;;9;1; a ;-1\n7;1500;20;2;;",
+        "Session ID;delay;input_length;output_length;tenant;priority\n7;;9;1; a ;\u22121\n7;1,500;20;2;;",
     ],
 )
 def test_sessions_priorities_and_tenants_are_read(read, text):
@@ -130,6 +130,7 @@ def test_sessions_priorities_and_tenants_are_read(read, text):
     [
         ('"delay": 5', ":1: timestamp is missing"),
         ('"session_id": "a", "delay": -5', "delay is '-5': it is below 0"),
+        ('"session_id": "a", "delay": "1.500"', "thousands or decimals"),
         ('"timestamp": 0, "priority": "high"', "priority is 'high'"),
         ('"timestamp": 0, "tenant": ["a"]', "not a name"),
     ],
@@ -137,3 +138,25 @@ def test_sessions_priorities_and_tenants_are_read(read, text):
 def test_a_bad_sender_is_named(read, fields, message):
     with pytest.raises(SetupError, match=message):
         read(f'{{"input_length": 9, "output_length": 1, {fields}}}')
+
+
+RECORDED = """{"format":"epp-trace","version":1,"block_size":16}
+{"timestamp":0.0,"input_length":40,"output_length":9,"hash_ids":[0,1],"session_id":"5f","delay":0.0,"tenant":"c1"}
+"""
+
+
+def test_version_1_of_a_recorded_trace_is_read(read):
+    assert read(RECORDED) == [Arrival(0, 40, 9, [0, 1], "5f", tenant="c1", block_tokens=16)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (RECORDED.replace('"version":1', '"version":2'), ":1: the trace has version 2"),
+        (RECORDED.replace("16", "0"), ":1: block_size must be at least"),
+        (RECORDED * 2, ":3: a second recording"),
+    ],
+)
+def test_a_recorded_trace_that_would_be_misread_is_refused(read, text, message):
+    with pytest.raises(SetupError, match=message):
+        read(text)
