@@ -7,7 +7,7 @@ RUN python -m pip install --quiet --constraint constraints.txt --target /opt/uv 
     && python -m venv /opt/epp
 COPY epp epp
 RUN /opt/uv/bin/uv pip install --python /opt/epp/bin/python --link-mode copy --compile-bytecode \
-    --constraints constraints.txt --build-constraints constraints.txt ".[tracing,valkey]"
+    --constraints constraints.txt --build-constraints constraints.txt ".[cel,tracing,valkey]"
 
 FROM ${BASE}
 # The base image has no bytecode for the standard library, and a read-only container would compile it at every start.

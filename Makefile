@@ -51,5 +51,5 @@ $(BIN)/uv:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) -e '.[demo,plot,tracing,valkey]' --group dev
+	$(INSTALL) -e '.[cel,demo,plot,tracing,valkey]' --group dev
 	touch $@

@@ -133,6 +133,8 @@ class Endpoint:
     """The pod's Kubernetes namespace."""
     pod: str = ""
     """The pod's name. A pod with several ports is several endpoints."""
+    hostname: str = ""
+    """Experimental: the pod's `spec.hostname`, if it has one."""
     node_host: str = ""
     """Experimental: the IP address of the pod's node, where Kubernetes gives it."""
     labels: Mapping[str, str] = field(default_factory=dict)

@@ -65,6 +65,10 @@ class SaturationDetector(Plugin):
     def saturation(self, endpoints: Sequence[Endpoint]) -> float:
         """1 or more means full. `endpoints` is never empty."""
 
+    def stage_saturation(self, stage: str, endpoints: Sequence[Endpoint]) -> float:
+        """The same for the pool's `prefill` or `decode` pods, which admission asks about separately."""
+        return self.saturation(endpoints)
+
     def at_capacity(self, endpoints: Sequence[Endpoint]) -> Collection[Endpoint]:
         """Those that flow control must not dispatch to. A request that no other could serve keeps waiting."""
         return ()
@@ -206,6 +210,24 @@ class ResponseStart(Plugin):
     @abstractmethod
     def on_start(self, request: Request, response: Response) -> None:
         """Runs at the first response chunk, or at the response headers when bodies are off."""
+
+
+class ResponseMetadata(Plugin):
+    @abstractmethod
+    def metadata(self, request: Request, response: Response) -> Mapping[str, Mapping[str, Any]]:
+        """JSON values for the gateway's dynamic metadata, by namespace and key. Asked at the end of a response's body.
+
+        The gateway takes only the namespaces that its ext-proc filter lists in `receiving_namespaces`.
+        """
+
+
+class PodWatcher(Plugin):
+    pod_selector: str = ""
+    """Set it in `setup`, in kubectl's syntax. It selects from all the pods of the pool's namespace."""
+
+    @abstractmethod
+    def on_pods(self, pods: Sequence[Mapping[str, str]]) -> None:
+        """Takes the labels of each ready pod, whenever they change. It never runs without Kubernetes."""
 
 
 class PoolObserver(Plugin):

@@ -22,6 +22,8 @@ class PrefixMatch:
     """`request.prompt_tokens`, which no endpoint can hold more than."""
     held: Mapping[Endpoint, int]
     """The leading blocks that each endpoint holds. Those that hold none are left out."""
+    offloaded: Mapping[Endpoint, int] | None = None
+    """The same for blocks in CPU memory, which another pod can pull. None where the index knows no tiers."""
 
     def ratio(self, endpoint: Endpoint) -> float:
         """The share of the prompt that the endpoint holds, from 0 to 1."""

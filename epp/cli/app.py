@@ -8,6 +8,7 @@ import signal
 import ssl
 import sys
 from argparse import Namespace
+from functools import partial
 
 import uvloop
 
@@ -25,6 +26,7 @@ from epp.datalayer import discovery
 from epp.datalayer.peers.sharing import Sharing
 from epp.datalayer.scraping import scraper
 from epp.datalayer.sources.file_discovery import FileDiscovery
+from epp.datalayer.sources.redis_syncer import RedisSyncer
 from epp.extproc import direct, grpcio_transport
 from epp.extproc.health import Health
 from epp.extproc.processor import Processor
@@ -120,7 +122,7 @@ class App:
         for name, job in self.discovery.jobs.items():
             self._jobs.start(name, job)
 
-        if url := flags.state_url or os.environ.get("EPP_STATE_URL"):
+        if url := flags.state_url or os.environ.get("EPP_STATE_URL") or _url_in_config(plugins):
             self._sharing = Sharing(url, self.pool, plugins.shared, self.context)
             self.pool.on_booked.append(self._sharing.wake)
             self._jobs.start("sharing", self._sharing.run)
@@ -128,7 +130,7 @@ class App:
     def _jobs_of(self, pipeline: Pipeline) -> dict[str, Job]:
         flags, plugins = self.flags, pipeline.plugins
         if _read_at_start_up(plugins) != _read_at_start_up(self.director.plugins):
-            raise SetupError("a change to how endpoints are discovered needs a restart")
+            raise SetupError("a change to how endpoints are discovered, or to redis-syncer, needs a restart")
         settings = scraper.Settings(
             interval=flags.refresh_metrics_interval,
             steady="--refresh-metrics-interval" in flags.given,
@@ -140,7 +142,10 @@ class App:
             insecure_skip_verify=flags.model_server_metrics_https_insecure_skip_verify,
         )
         scraping = scraper.Scraper(self.pool, pipeline.context, plugins.all, settings, proxy=self.discovery.proxy)
-        return {"scraping": scraping.run} | {f"plugin {plugin.name}": plugin.run for plugin in plugins.background}
+        jobs: dict[str, Job] = {f"plugin {plugin.name}": plugin.run for plugin in plugins.background}
+        if watch := self.discovery.watch_pods:
+            jobs |= {f"pods for {p.name}": partial(watch, p.pod_selector, p.on_pods) for p in plugins.pod_watchers}
+        return {"scraping": scraping.run} | jobs
 
     def _share_new_plugins(self) -> None:
         if self._sharing is not None:
@@ -205,7 +210,11 @@ class App:
 
 
 def _read_at_start_up(plugins: PluginSet) -> list[Params]:
-    return [plugin.params for plugin in plugins.all if isinstance(plugin, FileDiscovery)]
+    return [plugin.params for plugin in plugins.all if isinstance(plugin, FileDiscovery | RedisSyncer)]
+
+
+def _url_in_config(plugins: PluginSet) -> str:
+    return next((plugin.url() for plugin in plugins.all if isinstance(plugin, RedisSyncer)), "")
 
 
 def _log_level(flags: Namespace) -> int:

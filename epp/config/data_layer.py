@@ -6,6 +6,7 @@ from epp.config import registry
 from epp.config.plugins import Plugins
 from epp.config.schema import PickerConfig
 from epp.datalayer.sources.file_discovery import FileDiscovery
+from epp.datalayer.sources.redis_syncer import RedisSyncer
 
 _EXTRACTOR_OF = {
     "metrics-data-source": "core-metrics-extractor",
@@ -53,5 +54,7 @@ def _check_references(config: PickerConfig, plugins: Plugins) -> None:
             extractor = plugins.named(reference.plugin_ref, Plugin)
             if expected and extractor.type_name != expected:
                 raise refuse(extractor, expected, "sources", n, "extractors", m)
+    if spec.cross_replica.syncer_plugin_ref:
+        plugins.named(spec.cross_replica.syncer_plugin_ref, RedisSyncer)
     if spec.discovery and not isinstance(found := plugins.named(spec.discovery.plugin_ref, Plugin), FileDiscovery):
         raise refuse(found, FileDiscovery.type_name, "discovery")

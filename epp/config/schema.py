@@ -101,6 +101,11 @@ class SourceSpec(Reference):
     extractors: list[Reference] = Field(default_factory=list)
 
 
+class CrossReplicaSpec(Params):
+    syncer_plugin_ref: str = ""
+    """A `redis-syncer` plugin. Declaring it in `plugins` is enough."""
+
+
 class DataLayerSpec(Params):
     sources: list[SourceSpec] = Field(default_factory=list)
     """Pairs sources with their extractors. Declaring them in `plugins` is enough."""
@@ -108,6 +113,7 @@ class DataLayerSpec(Params):
     """False leaves out the default sources and extractors."""
     discovery: Reference | None = None
     """A `file-discovery` plugin, to run without Kubernetes. `llm-d.ai/v1` writes it as `discovery.endpoints`."""
+    cross_replica: CrossReplicaSpec = Field(default_factory=CrossReplicaSpec)
 
 
 class PickerConfig(Params):

@@ -7,31 +7,17 @@ NEAREST_TYPE = {
     # KV-cache events and other caches
     "precise-prefix-cache-scorer": "prefix-cache-scorer",
     "precise-prefix-cache-producer": "approx-prefix-cache-producer",
-    "burst-prefix-cache-producer": "approx-prefix-cache-producer",
-    "p2p-source-producer": "prefix-cache-scorer",
-    "mm-embeddings-cache-producer": "approx-prefix-cache-producer",
-    "mm-embeddings-cache-scorer": "prefix-cache-scorer",
     # Latency prediction
     "predicted-latency-scorer": "latency-scorer",
-    # Labels and topology
-    "header-label-affinity-scorer": "session-affinity-scorer",
-    "topology-extractor": "label-selector-filter",
-    "topology-affinity-filter": "label-selector-filter",
-    "topology-affinity-scorer": "label-selector-filter",
-    "disaggregatedset-rollout-screener": "label-selector-filter",
     # Newer than the Go picker's last release
-    "header-profile-handler": "disagg-profile-handler",
-    "max-saturation-detector": "utilization-detector",
-    "redis-syncer": "inflight-load-producer",
     "kv-events-source": "approx-prefix-cache-producer",
     "models-responder": "models-data-source",
-    "k8s-peer-discovery": "inflight-load-producer",
+    "k8s-peer-discovery": "redis-syncer",
     "outlen-bucket": "marginal-cost-scorer",
-    # Protocols and reporting
+    "mm-embeddings-cache-producer": "approx-prefix-cache-producer",
+    "mm-embeddings-cache-scorer": "prefix-cache-scorer",
     "vllmgrpc-parser": "passthrough-parser",
     "sglanghttp-parser": "passthrough-parser",
-    "vertexai-parser": "passthrough-parser",
-    "request-attribute-reporter": "openai-parser",
     # Gone from the Go picker too
     "decision-tree-filter": "utilization-filter",
     "low-queue-filter": "utilization-filter",
@@ -41,17 +27,13 @@ NEAREST_TYPE = {
     "kv-cache-scorer": "kv-cache-utilization-scorer",
 }
 
-_REPLICAS = "replicas share their state through --state-url"
+_REPLICAS = "replicas share their state through --state-url or redis-syncer"
 _UNDEFINED = "no release of the Go picker defines what it means"
 _FIELDS = {
     "flowControl.bandSelectionPolicyPluginRef": _UNDEFINED,
     "requestHandler.composeFairnessIDs": _UNDEFINED,
     "dataLayer.peerDiscovery": _REPLICAS,
     "dataLayer.discovery.peers": _REPLICAS,
-    "dataLayer.crossReplica": _REPLICAS,
-    "dataLayer.crossReplicaSyncerPluginRef": _REPLICAS,
-    "dataLayer.crossReplicaSyncInterval": _REPLICAS,
-    "dataLayer.crossReplicaPublishTimeout": _REPLICAS,
 }
 _BAND_FIELDS = ("maxBytesPerFlow", "maxRequestsPerFlow")
 _PARAMETERS = {

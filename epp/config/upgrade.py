@@ -68,6 +68,7 @@ def upgrade(root: Node, environment: Mapping[str, str], gates: Sequence[str] = (
     step.gates(environment.get(FLOW_CONTROL_VARIABLE, ""), gates)
     step.types()
     step.built_in_parts()
+    step.sharing()
     step.parameters()
     step.prefix_producers()
     step.pd_thresholds()
@@ -158,6 +159,17 @@ class Upgrade:
         for references in (self.root.at("dataLayer", "sources"), *profiles):
             references.items[:] = [item for item in references.items if item.at("pluginRef").text not in names]
 
+    def sharing(self) -> None:
+        """Replicas share through our own protocol, which has no use for the Go picker's timers."""
+        data_layer = self.root.at("dataLayer")
+        self._move(data_layer, "crossReplicaSyncerPluginRef", "crossReplica", "syncerPluginRef")
+        for name, flat_name in (("syncInterval", "SyncInterval"), ("publishTimeout", "PublishTimeout")):
+            self._move(data_layer, f"crossReplica{flat_name}", "crossReplica", name)
+            self._drop(data_layer.at("crossReplica"), name, "news is sent as it comes, and no request waits for it")
+        for syncer in self._plugins("redis-syncer"):
+            self._drop(syncer.at("parameters"), "stateTTL", "a replica's counts last for 3 s of silence")
+            self._drop(syncer.at("parameters"), "coordinationTTL", "keys last for an hour after their last write")
+
     def parameters(self) -> None:
         for plugin in self._plugins("disagg-profile-handler"):
             parameters = plugin.at("parameters")
@@ -171,6 +183,13 @@ class Upgrade:
                 self._move(parameters, name, *_FLAT_DISAGG[name])
         for plugin in self._plugins("token-producer"):
             self._move(plugin.at("parameters", "vllm"), "http", "url")
+        for plugin in self._plugins("mm-embeddings-cache-producer"):
+            self._move(plugin.at("parameters"), "cacheSizeInMB", "cacheSizeInMBPerServer")
+        for plugin in self._plugins("disaggregatedset-rollout-screener"):
+            gating = plugin.at("parameters", "revisionGating")
+            if older := gating.entries.pop("requireRoles", None):
+                self._put(older.child("values") or older, gating, "requiredRoles")
+                plugin.at("parameters").entries.setdefault("headerSelectors", Node([], older.line, older.path))
         for plugin in self._plugins("active-request-scorer"):
             self._drop(plugin.at("parameters"), "requestTimeout", "a request counts until its stream ends")
         for plugin in self._plugins(_SCORER, _PRODUCER):

@@ -4,8 +4,9 @@ import contextlib
 import hashlib
 import logging
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -19,7 +20,7 @@ from epp.datalayer.kubernetes import credentials, inference
 from epp.datalayer.kubernetes.access import Authorizer
 from epp.datalayer.kubernetes.client import Client
 from epp.datalayer.kubernetes.election import LEASE_SECONDS, Election, Terms
-from epp.datalayer.kubernetes.pods import Pods, Target
+from epp.datalayer.kubernetes.pods import Pods, Target, watch_labels
 from epp.datalayer.kubernetes.proxy import PodProxy
 from epp.datalayer.sources.file_discovery import FileDiscovery
 from epp.state.objectives import Objectives
@@ -74,6 +75,8 @@ class Discovery:
     resign: Callable[[], None] = lambda: None
     authorize: Callable[[str, str], Awaitable[int]] | None = None
     """Only with Kubernetes."""
+    watch_pods: Callable[[str, Callable[[Sequence[Mapping[str, str]]], None]], Awaitable[None]] | None = None
+    """The same. It takes a label selector, and what to tell of those pods."""
     proxy: Callable[[Endpoint, str, str, int, str, bytes | None, int], Awaitable[tuple[int, bytes]]] | None = None
     """Only with Kubernetes, from outside the cluster."""
 
@@ -170,6 +173,7 @@ def _use_kubernetes(
         await pods.run()
 
     discovery.jobs |= {name: mirror.run for name, mirror in mirrors.items()} | {"pods": watch_pods}
+    discovery.watch_pods = partial(watch_labels, client, pool.namespace)
     discovery.authorize = Authorizer(client).authorize
     if not credentials.in_cluster():
         discovery.proxy = PodProxy(client).request

@@ -46,6 +46,8 @@ class Outbound:
         if self._asked_for_no_body:
             self._processor.diagnostics.saw_override_ignored()
         passed = self._responses.chunk(self._exchange, chunk, end or mode == BUFFERED)
+        if end:
+            self._add_metadata()
         if passed is chunk or mode == DUPLEX:
             replies.pass_on("response_body", mode, passed, end, self._send)
         else:
@@ -57,6 +59,7 @@ class Outbound:
             held_back = self._responses.chunk(self._exchange, b"", True)
             if held_back and self._mode == DUPLEX:
                 replies.pass_on("response_body", DUPLEX, held_back, False, self._send)
+        self._add_metadata()
         self._send(replies.UNCHANGED["response_trailers"])
 
     def closed(self) -> bool:
@@ -71,6 +74,10 @@ class Outbound:
         if response.is_event_stream:
             self._processor.diagnostics.saw_event_stream_end(self._now() - response.headers_at)
         return False
+
+    def _add_metadata(self) -> None:
+        if self._exchange.plugins.response_metadata:
+            self._send = replies.with_metadata(self._send, self._responses.metadata(self._exchange))
 
     def _mode_to_ask_for(self) -> int | None:
         mode, processor = self._mode, self._processor

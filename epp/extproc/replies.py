@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 
+from google.protobuf.struct_pb2 import Struct
+
 from epp.api.headers import HeaderEditing
 from epp.extproc.messages import DUPLEX, LB_NAMESPACE, Message, ProcessingResponse
 from epp.requestcontrol.headers import DESTINATION
@@ -97,6 +99,14 @@ def pass_on(kind: str, mode: int, chunk: bytes, end: bool, send: Send) -> None:
     else:
         for reply in duplex_chunks(kind, chunk, end):
             send(reply)
+
+
+def with_metadata(send: Send, metadata: Struct) -> Send:
+    """Adds dynamic metadata to each reply. Protobuf reads two messages that are joined as one."""
+    reply = ProcessingResponse()
+    reply.dynamic_metadata.MergeFromString(metadata.SerializeToString())
+    ending = encode(reply)
+    return lambda data: send(data + ending)
 
 
 def replaced_body(kind: str, body: bytes) -> bytes:

@@ -1,6 +1,7 @@
 """Decides whether the pool has room."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import starmap
 
 from epp.api.endpoint import Endpoint
 from epp.api.errors import busy
@@ -32,7 +33,7 @@ class Admission:
 
     def saturation(self) -> float:
         """That of the fuller stage, since idle prefill pods are no help to full decode pods. An empty pool is full."""
-        return max(map(self._saturation_of, self._current_stages().values()), default=1.0)
+        return max(starmap(self._saturation_of, self._current_stages().items()), default=1.0)
 
     def shed(self, request: Request) -> None:
         """Without flow control nothing waits, and only a request with a priority below 0 is ever dropped."""
@@ -43,14 +44,14 @@ class Admission:
     def at_capacity(self, endpoints: Sequence[Endpoint]) -> Collection[Endpoint]:
         return self._hooks.optional("Saturation", self.detector, self.detector.at_capacity, endpoints) or ()
 
-    def _saturation_of(self, endpoints: Sequence[Endpoint]) -> float:
+    def _saturation_of(self, stage: str, endpoints: Sequence[Endpoint]) -> float:
         """A failing pod only looks idle. If its room counted, the queue would drain into it."""
         best = min(endpoint.health for endpoint in endpoints)
         counted = [endpoint for endpoint in endpoints if endpoint.health is best]
-        return self._hooks.optional("Saturation", self.detector, self._measure, counted) or 0.0
+        return self._hooks.optional("Saturation", self.detector, self._measure, stage, counted) or 0.0
 
-    def _measure(self, endpoints: Sequence[Endpoint]) -> float:
-        return max(0.0, float(self.detector.saturation(endpoints)))
+    def _measure(self, stage: str, endpoints: Sequence[Endpoint]) -> float:
+        return max(0.0, float(self.detector.stage_saturation(stage, endpoints)))
 
     def _current_stages(self) -> Mapping[str, Sequence[Endpoint]]:
         members = self._pool.endpoints
@@ -64,6 +65,6 @@ class Admission:
         return self._stages
 
     def _by_stage(self) -> list[tuple[LabelValues, float]]:
-        figures = {stage: self._saturation_of(group) for stage, group in self._current_stages().items()}
+        figures = {stage: self._saturation_of(stage, group) for stage, group in self._current_stages().items()}
         figures["effective"] = max(figures.values(), default=1.0)
         return [((pool_label(self._pool), stage), figure) for stage, figure in figures.items()]

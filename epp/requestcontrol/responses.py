@@ -4,6 +4,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from google.protobuf.struct_pb2 import Struct
+
+from epp.api.experimental_roles import ResponseMetadata
 from epp.api.placement import Outcome
 from epp.api.response import Response
 from epp.requestcontrol.bookings import Bookings
@@ -94,6 +97,13 @@ class Responses:
         exchange.chunk_seconds += self.now() - now
         return chunk
 
+    def metadata(self, exchange: Exchange) -> Struct:
+        """What plugins have for the gateway, once the whole body has passed."""
+        found = Struct()
+        for plugin in exchange.plugins.response_metadata:
+            exchange.pipeline.hooks.optional("ResponseMetadata", plugin, _add_metadata, found, plugin, exchange)
+        return found
+
     def trailers(self, exchange: Exchange, trailers: dict[str, str]) -> None:
         assert exchange.response is not None
         exchange.response.grpc_status = _number(trailers.get("grpc-status", ""))
@@ -130,6 +140,14 @@ def _warn_of_missing_usage(exchange: Exchange, response: Response) -> None:
     if exchange.request.generates_text and response.outcome is Outcome.SUCCEEDED:
         cause = "the server sent none" if response.chunks else "the gateway sent no response body; allow mode override"
         exchange.pipeline.hooks.log.warn_once(f"a plugin needs token usage, but {cause}")
+
+
+def _add_metadata(found: Struct, plugin: ResponseMetadata, exchange: Exchange) -> None:
+    assert exchange.response is not None
+    for namespace, values in plugin.metadata(exchange.request, exchange.response).items():
+        checked = Struct()
+        checked.update(values)
+        found.get_or_create_struct(namespace).MergeFrom(checked)
 
 
 def _number(text: str) -> int | None:

@@ -1,6 +1,7 @@
 """The public configs of the Go picker's projects: each routes requests, or is refused for a type that we list."""
 
 import json
+import re
 
 import pytest
 import yaml
@@ -13,6 +14,7 @@ from tests.harness.inprocess import make_director, open_exchange
 
 OLDER, NEWER = (sorted(reference(f"upstream/{folder}").glob("*.yaml")) for folder in ("configs", "configs-newer"))
 FILES = OLDER + NEWER
+SET = "disaggregatedset.x-k8s.io"
 ROLES = ("decode", "prefill", "encode")
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
 CHAT = {"model": "m", "messages": [{"role": "user", "content": [{"type": "text", "text": "word " * 500}, IMAGE]}]}
@@ -20,6 +22,12 @@ CHAT = {"model": "m", "messages": [{"role": "user", "content": [{"type": "text",
 
 def unsupported_types(path):
     return {plugin["type"] for plugin in yaml.safe_load(path.read_text()).get("plugins", [])} & NEAREST_TYPE.keys()
+
+
+def set_labels(path, role):
+    """What a DisaggregatedSet of the name that the config selects would put on its pod."""
+    name = re.search(rf"{SET}/name=([\w-]+)", path.read_text())
+    return {f"{SET}/name": name[1], f"{SET}/revision": "one", f"{SET}/role": role} if name else {}
 
 
 SUPPORTED = [path for path in FILES if not unsupported_types(path)]
@@ -38,7 +46,7 @@ async def test_a_supported_config_routes(path):
             name=f"{role}-{n}",
             host=f"127.0.{index + 1}.{n}",
             port=8000,
-            labels={"llm-d.ai/role": role, "role": role},
+            labels={"llm-d.ai/role": role, "role": role} | set_labels(path, role),
             metrics=ServerMetrics(waiting=n, running=1, kv_cache_usage=0.1),
         )
         for index, role in enumerate(ROLES)

@@ -146,13 +146,13 @@ def bootstrap(port, picker_ports, wiring, endpoints=(), filters=(), picker_clust
 
 
 class Envoy(Process):
-    def __init__(self, folder, config, port):
+    def __init__(self, folder, config, port, *flags):
         self.port = port
         self.address = f"127.0.0.1:{port}"
         self.url = f"http://{self.address}"
         path = folder / f"envoy-{port}.json"
         path.write_text(json.dumps(config))
-        command = [binary(), "-c", path, "--concurrency", "1", "--disable-hot-restart"]
+        command = [binary(), "-c", path, "--concurrency", "1", "--disable-hot-restart", *flags]
         super().__init__(command, folder / f"envoy-{port}.log")
         self.wait_until(lambda: "starting workers" in self.log and listening(port), "Envoy")
 

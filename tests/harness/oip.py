@@ -20,15 +20,14 @@ GRPC = {"content-type": "application/grpc"}
 HEAD_LENGTH = "inference-header-content-length"
 
 
-def _compile():
-    source = Path(__file__).with_suffix(".proto")
+def compile_proto(source):
     with tempfile.NamedTemporaryFile() as output:
         assert protoc.main(["protoc", f"-I{source.parent}", f"-o{output.name}", source.name]) == 0
         files = descriptor_pb2.FileDescriptorSet.FromString(Path(output.name).read_bytes()).file
     return message_factory.GetMessages(files, descriptor_pool.DescriptorPool())
 
 
-_classes = _compile()
+_classes = compile_proto(Path(__file__).with_suffix(".proto"))
 InferRequest, InferResponse, StreamInferResponse, Named = (
     _classes[f"inference.{name}"] for name in ("InferRequest", "InferResponse", "StreamInferResponse", "Named")
 )

@@ -1,7 +1,7 @@
 """Fills the pool with the ready pods that a selector picks."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -28,6 +28,7 @@ class Pod:
     active_ports: frozenset[int] | None
     """None means all."""
     node_ip: str = ""
+    hostname: str = ""
 
 
 def read_pod(pod: Object) -> Pod | None:
@@ -39,7 +40,19 @@ def read_pod(pod: Object) -> Pod | None:
     listed = next((annotations[key] for key in ACTIVE_PORTS if key in annotations), None)
     words = [word.strip() for word in (listed or "").split(",")]
     active = None if listed is None else frozenset(int(word) for word in words if word.isdecimal() and len(word) <= 5)
-    return Pod(metadata["uid"], status["podIP"], metadata.get("labels") or {}, active, status.get("hostIP", ""))
+    labels, hostname = metadata.get("labels") or {}, (pod.get("spec") or {}).get("hostname", "")
+    return Pod(metadata["uid"], status["podIP"], labels, active, status.get("hostIP", ""), hostname)
+
+
+async def watch_labels(
+    client: Client, namespace: str, selector: str, tell: Callable[[Sequence[Mapping[str, str]]], None]
+) -> NoReturn:
+    """Tells the labels of the ready pods that `selector` picks, in the pool or not, whenever they change."""
+    resource = Resource("", "v1", "pods", namespace)
+    mirror: Mirror[Pod] = Mirror(
+        client, resource, read_pod, lambda: tell([pod.labels for pod in mirror.items.values()])
+    )
+    await mirror.run({"labelSelector": selector})
 
 
 class Pods:
@@ -92,6 +105,7 @@ class Pods:
                 namespace=namespace,
                 pod=name,
                 labels=pod.labels,
+                hostname=pod.hostname,
                 node_host=pod.node_ip,
             )
             for name, pod in pods.items()
