@@ -1,12 +1,12 @@
 """What the picker offers to plugins."""
 
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any, Protocol, TypeVar
 
-from epp.api.endpoint import Endpoint, Health
+from epp.api.endpoint import Endpoint, Health, ModelInfo
 from epp.api.keeping import Holdings
 from epp.api.limits import Limits
 from epp.api.metrics import MetricSet
@@ -20,7 +20,14 @@ class EndpointSource(Protocol):
     @property
     def endpoints(self) -> Sequence[Endpoint]: ...
 
+    @property
+    def revision(self) -> int: ...
+
     def report_health(self, endpoint: Endpoint, health: Health, reporter: str) -> None: ...
+
+    def report_models(
+        self, endpoint: Endpoint, ready: Mapping[str, ModelInfo] | None, loading: frozenset[str]
+    ) -> None: ...
 
 
 class PluginSource(Protocol):
@@ -52,6 +59,11 @@ class Context:
         return self._pool.endpoints
 
     @property
+    def pool_revision(self) -> int:
+        """Experimental: rises when the pool's members, their engines or their models change. For caching by it."""
+        return self._pool.revision
+
+    @property
     def profile_names(self) -> Sequence[str]:
         """The config's scheduling profiles."""
         return self._plugins.profile_names
@@ -71,3 +83,9 @@ class Context:
     def report_health(self, endpoint: Endpoint, health: Health, reporter: str) -> None:
         """Experimental: sets what `reporter` thinks of an endpoint. `endpoint.health` is the worst of all reports."""
         self._pool.report_health(endpoint, health, reporter)
+
+    def report_models(
+        self, endpoint: Endpoint, ready: Mapping[str, ModelInfo] | None, loading: frozenset[str] = frozenset()
+    ) -> None:
+        """Experimental: sets `endpoint.models` and `loading_models`, until the server's own list is next read."""
+        self._pool.report_models(endpoint, ready, loading)

@@ -14,6 +14,10 @@ class EngineTraits:
     """Its batch size counts requests, however many rows each has."""
     model_config: bool = True
     """It may serve Triton's `/v2/models/NAME/config`, which tells a model's batching and optional inputs."""
+    binary_tensors: bool = True
+    """It takes the Open Inference Protocol's binary tensor extension over REST."""
+    raw_contents: bool = True
+    """It takes `raw_input_contents` over gRPC."""
     highest_priority_first: bool = False
     """Its scheduler runs the request whose `priority` is highest first, where vLLM's runs the lowest."""
 
@@ -21,7 +25,7 @@ class EngineTraits:
 ORDINARY = EngineTraits()
 
 TRAITS: Mapping[str, EngineTraits] = {
-    "mlserver": EngineTraits(batches_by_request=True, model_config=False),
+    "mlserver": EngineTraits(batches_by_request=True, model_config=False, binary_tensors=False),
     "sglang": EngineTraits(highest_priority_first=True),
-    "torchserve": EngineTraits(torchserve_api=True, batches_by_request=True),
+    "torchserve": EngineTraits(torchserve_api=True, batches_by_request=True, binary_tensors=False, raw_contents=False),
 }

@@ -25,6 +25,7 @@ class Answer(Reject):
     """Answers one request in the server's place, from any hook that may raise `Reject`. It is not counted as an error.
 
     `body` is bytes, or a value to send as JSON. The content type is JSON unless `headers` give another.
+    For a gRPC call it is the response message with its five-byte prefix, and `request.can_be_answered` must hold.
     """
 
     def __init__(self, body: Any, status: int = 200, *, headers: Mapping[str, str] | None = None) -> None:

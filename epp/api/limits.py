@@ -1,4 +1,4 @@
-"""Bounds on what clients, servers and files can make the picker hold."""
+"""Bounds on what clients, servers and files can make the picker hold or do."""
 
 from dataclasses import dataclass
 
@@ -16,3 +16,5 @@ class Limits:
     metrics_page_bytes: int = 8 * MIB
     file_bytes: int = 8 * MIB
     yaml_nodes: int = 200_000
+    model_management: bool = True
+    """Whether clients may load and unload models."""

@@ -71,7 +71,9 @@ class Request(HeaderEditing):
     target_model: str = ""
     """The name that the server will see, after any rewrite. Setting it is a rewrite."""
     model_version: str = ""
-    """The version that an OIP request names, if any."""
+    """The version that an OIP request names, if any, after any rewrite."""
+    target_version: str = ""
+    """Experimental: the same, if it was a rewrite that chose it."""
     stream: bool = False
     """Whether the client asked for a streamed answer."""
     max_tokens: int | None = None
@@ -110,6 +112,8 @@ class Request(HeaderEditing):
     """Experimental: where the request goes, from the moment that it is booked."""
     needs_response_body: bool = False
     """Experimental: set it before the request is sent to see its response's body, even with response bodies off."""
+    can_be_answered: bool = True
+    """Experimental: false for a gRPC call whose gateway could not pass on an `Answer`, which needs full duplex."""
     dry_run: bool = False
     """True under `epp explain` and in a shadow config: nothing is booked or sent, so remember nothing."""
 
@@ -121,6 +125,11 @@ class Request(HeaderEditing):
     _parsed_body: bytes = b""
     _written_model: str = ""
     """The name that the body or the path has now."""
+
+    @property
+    def versioned_target(self) -> str:
+        """Experimental: `target_model` as a rewrite spells it, with `/versions/V` if it chose a version."""
+        return f"{self.target_model}/versions/{self.target_version}" if self.target_version else self.target_model
 
     @property
     def is_grpc(self) -> bool:

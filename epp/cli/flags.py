@@ -143,6 +143,7 @@ def build_parser(introduction: str = "") -> argparse.ArgumentParser:
     add("--state-url", str, "", "active-active: a Valkey or Redis URL; otherwise $EPP_STATE_URL")
 
     add = group("security")
+    add("--model-management", boolean, True, "false refuses calls that load or unload a model or an adapter")
     add("--secure-serving", boolean, True, "TLS on the ext-proc port")
     add("--cert-path", path, None, "a folder with tls.crt and tls.key; otherwise a self-signed certificate")
     add("--client-ca-file", path, None, "require client certificates from this CA on the ext-proc port")
@@ -283,6 +284,7 @@ def limits_from(flags: argparse.Namespace) -> Limits:
         metrics_page_bytes=flags.max_metrics_page_size,
         file_bytes=flags.max_config_size,
         yaml_nodes=flags.max_yaml_nodes,
+        model_management=flags.model_management,
     )
 
 

@@ -82,7 +82,14 @@ class _ReadOnlyPool:
     def endpoints(self) -> Sequence[Endpoint]:
         return self._pool.endpoints
 
+    @property
+    def revision(self) -> int:
+        return self._pool.revision
+
     def report_health(self, endpoint: Endpoint, health: Health, reporter: str) -> None:
+        """Goes unheard."""
+
+    def report_models(self, endpoint: Endpoint, ready: object, loading: object) -> None:
         """Goes unheard."""
 
 

@@ -182,6 +182,7 @@ class Tunnel(UnreadBody):
 def choose(exchange: Exchange, modes: Modes, ended: bool, budget: Budget, send: Send) -> RequestBody:
     """The class for a request, from its headers. `ended` says that nothing follows them."""
     request, kind = exchange.request, _class_for(exchange, modes, ended)
+    request.can_be_answered = kind is DuplexBody or not request.is_grpc
     length = request.headers.get("content-length", "")
     declared_size = int(length) if length.isdecimal() and len(length) < 20 and not ended else None
     budget.check_size(declared_size or 0)

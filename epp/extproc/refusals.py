@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+from collections.abc import Iterable, Iterator, Mapping
 from http import HTTPStatus
 
 from google.protobuf.message import DecodeError
@@ -34,7 +35,34 @@ def as_refusal(error: BaseException) -> Reject:
     return Reject("internal error in the endpoint picker", 500)
 
 
-def immediate_response(refusal: Reject, exchange: Exchange | None) -> bytes:
+def local_response(refusal: Reject, exchange: Exchange | None) -> Iterable[bytes]:
+    """The replies that make Envoy answer the client itself."""
+    if not (isinstance(refusal, Answer) and exchange is not None and exchange.request.is_grpc):
+        return [_immediate_response(refusal, exchange)]
+    if refusal.status >= 400:
+        return [_immediate_response(Reject(refusal.body.decode(errors="replace"), refusal.status), exchange)]
+    if not exchange.request.can_be_answered:
+        return [_immediate_response(Reject("the picker cannot answer this gRPC call at this point", 501), exchange)]
+    return _grpc_answer(refusal)
+
+
+def _grpc_answer(answer: Answer) -> Iterator[bytes]:
+    """An immediate response to a gRPC call can carry only a status. A streamed one can carry a message too."""
+
+    def reply(**part: object) -> bytes:
+        return replies.encode(ProcessingResponse(streamed_immediate_response=part))
+
+    def header_map(headers: Mapping[str, str]) -> dict[str, object]:
+        return {"headers": [{"key": name, "raw_value": value.encode()} for name, value in headers.items()]}
+
+    headers = {":status": "200", **answer.headers, "content-type": "application/grpc"}
+    yield reply(headers_response={"headers": header_map(headers)})
+    for start in range(0, len(answer.body), replies.CHUNK_BYTES):
+        yield reply(body_response={"body": answer.body[start : start + replies.CHUNK_BYTES]})
+    yield reply(trailers_response=header_map({"grpc-status": "0"}))
+
+
+def _immediate_response(refusal: Reject, exchange: Exchange | None) -> bytes:
     status = refusal.status if refusal.status in _ENVOY_STATUSES else refusal.status // 100 * 100
     if len(refusal.message) > MAX_MESSAGE_LENGTH:  # It may quote the client.
         refusal.message = refusal.message[:MAX_MESSAGE_LENGTH] + "..."

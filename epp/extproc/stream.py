@@ -21,7 +21,7 @@ from epp.extproc.marks import MARK
 from epp.extproc.messages import DUPLEX, Message, Modes
 from epp.extproc.outbound import Outbound, gateways_own_refusal
 from epp.extproc.pass_through import PassThrough
-from epp.extproc.refusals import as_refusal, immediate_response
+from epp.extproc.refusals import as_refusal, local_response
 from epp.requestcontrol.exchange import Exchange
 from epp.scheduling.hooks import CRASHES
 
@@ -94,7 +94,8 @@ class Stream:
         refusal = as_refusal(error)
         if self._exchange is not None:
             self._exchange.refusal = refusal
-        self._sink.send(immediate_response(refusal, self._exchange))
+        for reply in local_response(refusal, self._exchange):
+            self._sink.send(reply)
         self._end(aborted=True)
 
     def routed(self) -> None:
@@ -102,6 +103,7 @@ class Stream:
         exchange, processor = self._exchange, self._processor
         assert exchange is not None and self._modes is not None and isinstance(self._inbound, Inbound)
         self._mark = exchange.request._header_changes[MARK] = processor.marks.issue(exchange.request.headers)
+        exchange.request.can_be_answered = not exchange.request.is_grpc
         is_tunnel = type(self._inbound.body) is body_modes.Tunnel
         self._outbound = Outbound(processor, self._director, exchange, self._modes, self._sink.send, is_tunnel)
 

@@ -12,6 +12,8 @@ import epp
 
 MAX_PINS = 200_000
 _MAX_UNSENT_UPDATES = 10_000
+_NOTE = b"note"
+"""In place of a digest, it marks the note of the next update. A replica that knows no notes finds no such pin."""
 
 
 class Pins:
@@ -20,13 +22,18 @@ class Pins:
     def __init__(self, now: Callable[[], float], lifetime: float) -> None:
         self._now = now
         self._lifetime = lifetime
-        self._pins: OrderedDict[bytes, tuple[epp.Endpoint, float]] = OrderedDict()
+        self._pins: OrderedDict[bytes, tuple[epp.Endpoint, float, str]] = OrderedDict()
         self._updates: list[Any] = []
         self._news = asyncio.Event()
 
     def get(self, key: str) -> epp.Endpoint | None:
         pin = self._pins.get(_digest(key))
         return pin[0] if pin is not None and pin[1] > self._now() else None
+
+    def note(self, key: str) -> str:
+        """What was pinned along with the endpoint."""
+        pin = self._pins.get(_digest(key))
+        return pin[2] if pin is not None and pin[1] > self._now() else ""
 
     def narrow(self, key: str, endpoints: Sequence[epp.Endpoint]) -> Sequence[epp.Endpoint]:
         """The pinned endpoint alone, if it is among them."""
@@ -42,11 +49,13 @@ class Pins:
                 while self.get(key) is None:
                     await self._news.wait()
 
-    def set(self, key: str, endpoint: epp.Endpoint | None, *, share: bool) -> None:
+    def set(self, key: str, endpoint: epp.Endpoint | None, *, share: bool, note: str = "") -> None:
         """None removes the pin."""
         digest = _digest(key)
-        self._store(digest, endpoint)
+        self._store(digest, endpoint, note)
         if share and len(self._updates) < _MAX_UNSENT_UPDATES:
+            if note:
+                self._updates.append((_NOTE, note))
             self._updates.append((digest, endpoint.address if endpoint else ""))
 
     def take_updates(self) -> list[Any]:
@@ -54,16 +63,19 @@ class Pins:
         return updates
 
     def apply_updates(self, updates: list[Any], endpoints: Mapping[str, epp.Endpoint]) -> None:
-        for digest, address in updates:
-            self._store(digest, endpoints.get(address))
+        note = ""
+        for digest, text in updates:
+            if digest != _NOTE:
+                self._store(digest, endpoints.get(text), note)
+            note = text if digest == _NOTE else ""
         self._news.set()
         self._news.clear()
 
-    def _store(self, digest: bytes, endpoint: epp.Endpoint | None) -> None:
+    def _store(self, digest: bytes, endpoint: epp.Endpoint | None, note: str) -> None:
         pins, now = self._pins, self._now()
         pins.pop(digest, None)
         if endpoint is not None:
-            pins[digest] = (endpoint, now + self._lifetime)
+            pins[digest] = (endpoint, now + self._lifetime, note)
         while pins and (len(pins) > MAX_PINS or next(iter(pins.values()))[1] <= now):
             pins.popitem(last=False)
 

@@ -207,7 +207,7 @@ class Director:
         if parser is not None:
             pipeline.hooks.required("RequestParsing", parser, request._parse, parser)
         if request is not first and first.model and first.model == request.model:
-            request.target_model = first.target_model  # One stream keeps one draw of a weighted rewrite.
+            request.target_model = first.versioned_target  # One stream keeps one draw of a weighted rewrite.
         else:
             self.resolver.resolve(request)
         if parser is not None:

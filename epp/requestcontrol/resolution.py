@@ -1,6 +1,7 @@
 """Works out a request's target model, priority and tenant."""
 
 from collections.abc import Mapping
+from random import Random
 
 from epp.api.context import Context
 from epp.api.metrics import Legacy
@@ -40,7 +41,9 @@ class Resolver:
         rule = self._objectives.rule_for(request.model) if request.protocol else None
         if rule is None:
             return headers.either(request.headers, headers.MODEL_REWRITE) or request.model
-        target = rule.draw(self._context.random)
+        # Every call of a sequence draws alike, on any replica.
+        step = request.sequence
+        target = rule.draw(Random(f"{request.model}/{step.id}") if step else self._context.random)
         if not request.dry_run:
             self._decisions[rule.source, self._context.metrics.capped("model", request.model), target].add()
         return target

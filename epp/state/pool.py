@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from epp.api.endpoint import Endpoint, Health, ServerMetrics
+from epp.api.endpoint import Endpoint, Health, ModelInfo, ServerMetrics
 from epp.api.slot import Slot
 
 _HEALTH_REPORTS: Slot[dict[str, Health]] = Slot(lambda _: {})
@@ -18,6 +18,8 @@ class Pool:
         self.by_address: Mapping[str, Endpoint] = {}
         self.healthy: Sequence[Endpoint] = ()
         """The very same object as `endpoints` while all are healthy, so that a pick need not look at each."""
+        self.revision = 0
+        """Rises when the members, their engines or their models change."""
         self.on_added: list[Callable[[Endpoint], object]] = []
         self.on_removed: list[Callable[[Endpoint], object]] = []
         self.on_scraped: list[Callable[[Endpoint], object]] = []
@@ -47,6 +49,7 @@ class Pool:
                 added.append(found)
         self.by_address = members
         self.endpoints = tuple(members.values())
+        self.revision += 1
         self._sort_by_health()
         self.ready = True
         for endpoints, listeners in ((departed.values(), self.on_removed), (added, self.on_added)):
@@ -81,6 +84,15 @@ class Pool:
     def health_reports(self, endpoint: Endpoint) -> dict[str, Health]:
         """Who thinks ill of the endpoint, and how ill."""
         return {reporter: health for reporter, health in _HEALTH_REPORTS[endpoint].items() if health}
+
+    def report_models(self, endpoint: Endpoint, ready: Mapping[str, ModelInfo] | None, loading: frozenset[str]) -> None:
+        if (ready, loading) != (endpoint.models, endpoint.loading_models):
+            endpoint.models, endpoint.loading_models = ready, loading
+            self.revision += 1
+            self.changed()
+
+    def note_engine_changed(self) -> None:
+        self.revision += 1
 
     def note_pressure(self) -> None:
         for listener in self.on_pressure:

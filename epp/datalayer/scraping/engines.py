@@ -36,7 +36,7 @@ class Engine:
     path: str = METRICS_PATH
     ports: Ports | None = None
     """None when everything is on the API's port."""
-    model_list: Literal["repository", "management", None] = None
+    model_list: Literal["repository", "management", "openai", None] = None
     min_interval: float = 0.0
     """For a server to which a scrape is costly."""
 
@@ -147,6 +147,7 @@ BUILT_IN = (
     Engine(
         name="vllm",
         marks=(b"vllm:",),
+        model_list="openai",
         foreign_marks=(b"\nnv_inference_",),  # Triton's vLLM backend copies a few of vLLM's series.
         # With data parallelism behind one port, each engine core has its own series.
         waiting=_sum("vllm:num_requests_waiting"),

@@ -29,6 +29,7 @@ class ModelList:
 
     async def update(self, reading: Awaitable[Catalog], *, unless_listed: bool = False) -> Catalog:
         """Publishes what `reading` returns, or withdraws the list if that keeps failing."""
+        before = self._endpoint.models
         try:
             found = await reading
         except Exception:
@@ -37,15 +38,17 @@ class ModelList:
                 self.withdraw()
             raise
         self._failures = 0
+        if _SOURCE.get(self._endpoint) == self._source and self._endpoint.models is not before:
+            return found  # A load or an unload was reported meanwhile, and this reading may be from before it.
         if not (unless_listed and self.listed_by_another):
             _SOURCE[self._endpoint] = self._source
-            _publish(self._pool, self._endpoint, found)
+            self._pool.report_models(self._endpoint, found.ready, found.loading)
         return found
 
     def withdraw(self) -> None:
         if _SOURCE.get(self._endpoint) == self._source:
             _SOURCE.pop(self._endpoint)
-            _publish(self._pool, self._endpoint, None)
+            self._pool.report_models(self._endpoint, None, frozenset())
 
 
 def withdraw_all_but(pool: Pool, sources: Collection[str]) -> None:
@@ -53,10 +56,3 @@ def withdraw_all_but(pool: Pool, sources: Collection[str]) -> None:
     for endpoint in pool.endpoints:
         if (source := _SOURCE.get(endpoint)) and source not in sources:
             ModelList(pool, endpoint, source).withdraw()
-
-
-def _publish(pool: Pool, endpoint: Endpoint, found: Catalog | None) -> None:
-    models, loading = (found.ready, found.loading) if found else (None, frozenset[str]())
-    if (models, loading) != (endpoint.models, endpoint.loading_models):
-        endpoint.models, endpoint.loading_models = models, loading
-        pool.changed()

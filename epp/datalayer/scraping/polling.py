@@ -72,6 +72,7 @@ class Poller:
         self.idle_interval = 0.0 if settings.steady else idle_interval(settings.staleness, plugins)
         self.idle = IdleEndpoints(self.tick, context.now)
         self.reachability = Reachability(pool, context.now)
+        self.has_openai_source = any(plugin.type_name == "models-data-source" for plugin in plugins)
         self.poll_errors = poll_errors(context)
         self.extract_errors = context.metrics.counter(
             "llm_d_epp_datalayer_extract_errors_total",

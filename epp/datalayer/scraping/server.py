@@ -66,6 +66,8 @@ class ModelServer:
 
     async def read_models(self) -> Catalog:
         engine = self.engine
+        if engine is not None and engine.model_list == "openai":
+            return await self._read_openai()
         readers: list[Callable[[], Awaitable[Catalog]]] = []
         if engine is None or engine.model_list == "repository":
             readers.append(self._read_repository)
@@ -132,8 +134,16 @@ class ModelServer:
         found = await self._repository.read(port)
         if self.engine is None:
             named = self._extractor.engines.get(await self._repository.server_name(port))
-            self._recognise(named if named and named.model_list else None)
+            self._recognise(named if named and named.model_list in ("repository", "management") else None)
         return found
+
+    async def _read_openai(self) -> Catalog:
+        try:
+            return await catalog.read_openai(self.link, self._http_port(), "/v1/models")
+        except Unreachable:
+            raise
+        except ScrapeError as error:  # The list may need a key that the page does not, which is no fault.
+            raise Absent(str(error)) from None
 
     def _management_port(self) -> int:
         defaults = (ports.management for ports in self._default_ports())

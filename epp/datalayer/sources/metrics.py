@@ -23,6 +23,7 @@ from epp.datalayer.sources.models import ModelsExtractor, ModelsSource
 
 NO_LIST_SECONDS = 2.0
 """How often to look whether an engine with no model list has given way to one that has one."""
+OPENAI_LIST_SECONDS = 5.0
 
 _NO_PAGE = ServerMetrics()
 
@@ -34,7 +35,7 @@ class MetricsParams(HttpParams):
     interval: Duration = 0.0
     """The time between scrapes of one endpoint, even a quiet one; 0 leaves it to --refresh-metrics-interval."""
     model_list_interval: Duration = 2.0
-    """How often to read the models of Triton, MLServer and TorchServe (whose queue comes with them); 0 is never."""
+    """How often to read the engines' model lists, and TorchServe's queue. 0 is never. If unset, vLLM gets 5s."""
 
 
 class MetricsSource(HttpSource):
@@ -84,6 +85,7 @@ class _Follower:
         self._backoff = IdleBackoff(endpoint, number, poller.idle_interval, poller.tick)
         self._models = ModelList(poller.pool, endpoint, MetricsSource.type_name)
         self._page = _NO_PAGE
+        self._engine_name = ""
         self._page_tried = asyncio.Event()
 
     async def run(self) -> None:
@@ -110,19 +112,33 @@ class _Follower:
         return self._page_interval()
 
     async def _read_models(self) -> float:
-        interval = self._params.model_list_interval
+        interval = self._list_interval()
         if not (interval and self._server.may_list_models):
             self._models.withdraw()
             return NO_LIST_SECONDS
         try:
             found = await self._models.update(self._server.read_models())
         finally:
+            self._note_engine()
             if self._models.keeps_failing:
                 self._server.doubt_engine()
         if not self._queue_comes_with_models:
             return interval
         self._record(replace(self._page, waiting=found.waiting))
         return min(interval, self._page_interval())
+
+    def _list_interval(self) -> float:
+        engine, params = self._server.engine, self._params
+        if engine is None or engine.model_list != "openai":
+            return params.model_list_interval
+        if self._poller.has_openai_source:  # That may have the key, or another path.
+            return 0.0
+        return params.model_list_interval if "model_list_interval" in params.model_fields_set else OPENAI_LIST_SECONDS
+
+    def _note_engine(self) -> None:
+        if self._engine_name != self._endpoint.engine:
+            self._engine_name = self._endpoint.engine
+            self._poller.pool.note_engine_changed()
 
     @property
     def _queue_comes_with_models(self) -> bool:
@@ -135,6 +151,7 @@ class _Follower:
         has_no_page = isinstance(error, Absent) and endpoint.scraped_at is None
         endpoint.scrape_error = "" if error is None or has_no_page else str(error)
         self._poller.reachability.note(endpoint, error)
+        self._note_engine()
         self._page_tried.set()
 
     def _page_interval(self) -> float:

@@ -1,4 +1,4 @@
-"""The plugins that ask for OpenAI model lists. Triton's, MLServer's and TorchServe's lists are read without them."""
+"""The plugins that ask for OpenAI model lists. vLLM's, and the OIP servers' own, are read without them."""
 
 from pydantic import Field
 

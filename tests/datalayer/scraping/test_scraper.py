@@ -373,13 +373,13 @@ async def test_a_custom_metric_does_not_cost_torchserve_its_queue(site):
         assert (endpoint.metrics.waiting, endpoint.metrics.extra) == (3, {"cpu": 40})
 
 
-async def test_openai_lists_are_read_only_when_the_config_asks(site):
+async def test_a_vllm_list_is_read_with_or_without_the_models_source(site):
     server = await site(
         {"/metrics": vllm(1), "/v1/models": {"data": [{"id": "base"}, {"id": "lora", "parent": "base"}]}}
     )
-    async with scraping([server.endpoint()]):
-        await server.is_read("/metrics", 10)
-    assert server.hits["/v1/models"] == 0
+    endpoint = server.endpoint()
+    async with scraping([endpoint]):
+        assert set(await eventually(lambda: endpoint.models)) == {"base", "lora"}
     async with scraping([endpoint := server.endpoint()], "{type: models-data-source}", "{type: models-data-extractor}"):
         assert set(await eventually(lambda: endpoint.models)) == {"base", "lora"}
 
