@@ -20,7 +20,7 @@ from epp.simulation import wire
 from epp.simulation.clients import Clients, Turn
 from epp.simulation.engine import Job
 from epp.simulation.fleet import POD, Pod
-from epp.simulation.gaps import not_modelled
+from epp.simulation.gaps import has_no_input, not_modelled
 from epp.simulation.replicas import SharedState
 from epp.simulation.results import Outcome, Served
 from epp.simulation.scenario import Scenario
@@ -91,7 +91,7 @@ class _Replay:
     async def run(self) -> Outcome:
         self._loop.set_exception_handler(self._on_crash)
         plugins = [plugin for director in self._directors for plugin in director.plugins.background]
-        jobs = [asyncio.create_task(plugin.run()) for plugin in plugins]
+        jobs = [asyncio.create_task(plugin.run()) for plugin in plugins if not has_no_input(plugin)]
         self._clients.start()
         await self._finished
         for job in jobs:

@@ -124,10 +124,12 @@ def test_each_priority_has_its_own_figures(simulate, tmp_path):
         ([f"--policy={ROOT}/config/prefill-decode.yaml"], "there are no prefill pods"),
         ([f"--policy={ROOT}/config/session-affinity.yaml"], "the traffic has no sessions"),
         ([f"--policy={ROOT}/config/oip.yaml"], "there are no tensor requests"),
+        (["--policy=gpu.yaml"], "dcgm-data-source, since pods have no GPU or custom metrics"),
         (["--policy=default", "--pods=1p1d"], "never splits a request"),
     ],
 )
-def test_what_is_not_modelled_is_said_beside_the_figures(simulate, flags, gap):
+def test_what_is_not_modelled_is_said_beside_the_figures(simulate, tmp_path, flags, gap):
+    (tmp_path / "gpu.yaml").write_text("plugins: [{type: dcgm-data-source}, {type: dcgm-extractor}]")
     table = simulate("no-prefix", "--limit=5", *flags)[1]
     assert " * " in table.splitlines()[3] and gap in table
     _, output, errors = simulate("no-prefix", "--limit=5", "--json", *flags)
