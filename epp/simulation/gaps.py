@@ -52,7 +52,7 @@ def _gaps_of(plugin: Plugin, scenario: Scenario) -> Iterator[str]:
         yield gap
     elif isinstance(plugin, DataSource) and not is_built_in(type(plugin)):
         yield "data sources are not run"
-    elif kind in _SPLITTERS and not scenario.prefill_pods:
+    elif kind in (*_SPLITTERS, "prefill-filter") and not scenario.prefill_pods:
         yield "there are no prefill pods to split a request with; give some, as in --pods 3p5d"
     elif kind in _SESSION_READERS and not any(arrival.session for arrival in scenario.arrivals):
         yield "the traffic has no sessions"

@@ -281,3 +281,26 @@ def test_the_latency_scorer_finds_the_fast_pod_once_the_model_has_measured_it():
     )
     assert not predicting.plugin_errors
     assert predicting.summary()["e2e_mean"] < 0.8 * blind.summary()["e2e_mean"]
+
+
+def test_tenants_share_by_tokens_where_taking_turns_would_favour_large_requests():
+    senders = enumerate([("large", 4000), *[("small", 1000)] * 3] * 20)
+    arrivals = [Arrival(n / 1000, tokens, 1, tenant=tenant) for n, (tenant, tokens) in senders]
+
+    def token_ratio(policy):
+        config = load.load_text(
+            f"""
+featureGates: [flowControl]
+plugins: [{{type: concurrency-detector, parameters: {{maxConcurrency: 1}}}}, {{type: {policy}}}]
+flowControl:
+  saturationDetector: {{pluginRef: concurrency-detector}}
+  defaultPriorityBand: {{fairnessPolicyRef: {policy}}}
+"""
+        )
+        tokens = Counter()
+        for request in replay(scenario(arrivals=arrivals, pods=[SPEC]), config).served[:40]:
+            tokens[request.arrival.tenant] += request.arrival.prompt_tokens
+        return tokens["large"] / tokens["small"]
+
+    assert token_ratio("round-robin-fairness-policy") == 4
+    assert token_ratio("program-aware-fairness") == pytest.approx(1, abs=0.15)
