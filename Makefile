@@ -9,7 +9,7 @@ demo: .venv/.demo
 	$(BIN)/epp demo $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/python -m tests.harness.tools kubernetes helm valkey linters
+	$(BIN)/python -m tests.harness.tools kubernetes helm valkey prometheus linters
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 # `make test` uses the Envoy that the gateways ship. These are the releases on either side of it.

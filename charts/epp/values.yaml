@@ -53,13 +53,33 @@ gateway:
   idleSeconds: 1800
 
 # Send response bodies through the picker. That costs CPU for each chunk, and gives token usage and time to first token.
+# Triton's gRPC clients need it in front of TorchServe, whose answers the picker converts.
 responseBodies: false
 maxBodySize: 64Mi
-# The picker's gRPC server: grpcio or direct. The picker's default if empty.
-transport: ""
+# The picker's gRPC server: direct or grpcio.
+transport: direct
 
 # An EndpointPickerConfig, as YAML or as text (--set-file). The picker's default if empty.
 config:
+# Holds requests in the picker when sending them would overload the servers or thrash their caches. Adds to `config`.
+adaptiveAdmission:
+  enabled: false
+  # Optional targets for the time to the first token and for each later one, such as 5s and 50ms.
+  ttft: ""
+  tpot: ""
+  # Refuse at once a request that cannot meet them.
+  refuse: false
+# Learn what each vLLM or SGLang server has cached from its KV events. Adds to `config`.
+kvEvents:
+  enabled: false
+  # The picker connects to this port of each server, which publishes on tcp://*:PORT.
+  port: 5557
+  # Where the servers replay events that were missed, if they do.
+  replayPort: 0
+  # The servers connect to tcp://RELEASE-epp-kv-events:PORT instead. Only one replica gets each server's events.
+  listen: false
+  # A vLLM render server, to match prompts by their tokens.
+  renderUrl: ""
 # Running pickers take up a changed config or shadow config, and keep what they have learned. Otherwise pods are replaced.
 watchConfig: false
 # A second config that plans requests without routing them, to see where it would choose otherwise.
@@ -71,6 +91,10 @@ shadow:
 pluginFiles: {}
 # Priorities that requests ask for by name: [{name: batch, priority: -1}].
 objectives: []
+# Turn this off to ignore the headers by which a client sets its priority, tenant, SLO or model, or probes the cache.
+trustClientHeaders: true
+# Turn this off to refuse calls that load or unload a model or an adapter.
+modelManagement: true
 # More flags, without their dashes: {v: 4}.
 flags: {}
 env: []
@@ -99,8 +123,8 @@ state:
     resources:
       requests: {cpu: 50m, memory: 128Mi}
       limits: {memory: 512Mi}
-# A secret by which replicas know each other's work, in ai-gateway mode. Generated at install and then kept. Set it if
-# you render with `helm template`, which cannot see the old one.
+# A secret by which replicas know each other's work, in ai-gateway mode and with kvEvents. Generated at install and then
+# kept. Set it if you render with `helm template`, which cannot see the old one.
 replicaKey: ""
 # How long open requests may take once a pod is told to stop.
 drainSeconds: 120
@@ -122,6 +146,42 @@ metrics:
     enabled: false
     interval: 15s
     labels: {}
+  # A PrometheusRule.
+  alerts:
+    enabled: false
+    labels: {}
+    # Where your people can read docs/runbook.md. Each alert links to its entry there.
+    runbookUrl: docs/runbook.md
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+    # {grafana_dashboard: "1"} if empty.
+    labels: {}
+  # The labels of this release's series in Prometheus, such as job="epp". Those that the ServiceMonitor gives if empty.
+  seriesSelector: ""
+
+# ScaledObjects, which need KEDA and a Prometheus that scrapes the picker.
+autoscaling:
+  # Settings of KEDA's Prometheus scaler. serverAddress is required.
+  prometheus: {}
+  # A TriggerAuthentication, if Prometheus needs one: {name: prometheus}.
+  authenticationRef: {}
+  # Needs adaptiveAdmission.
+  modelServers:
+    enabled: false
+    # Required: {name: vllm}. For anything but a Deployment, give its apiVersion and kind too.
+    scaleTargetRef: {}
+    # In envoy-gateway mode, 0 needs gateway.placeholderAddress.
+    minReplicas: 1
+    maxReplicas: 8
+    # The share of the servers' capacity to keep in use.
+    utilization: 0.7
+  # Between `replicas` and maxReplicas.
+  picker:
+    enabled: false
+    maxReplicas: 4
+    # How busy to keep each.
+    utilization: 0.7
 
 networkPolicy:
   enabled: false
@@ -146,7 +206,7 @@ sidecar:
 # For development, in envoy-gateway mode: the IP address of a picker that runs outside the cluster, in place of pods.
 externalPicker: ""
 
-# The picker uses one core at most, and may hold up to --max-buffered-size (1Gi) of request bodies.
+# The picker uses one core at most, and gives up to a quarter of its memory limit to the bodies that it holds.
 resources:
   requests: {cpu: "1", memory: 512Mi}
   limits: {memory: 2Gi}

@@ -4,7 +4,7 @@ from tests.harness import data
 from tests.harness.kube import inference_crd
 
 # The reference data has no CRD for these, so theirs take any spec.
-OTHER_KINDS = [("monitoring.coreos.com/v1", "ServiceMonitor"), ("networking.istio.io/v1", "DestinationRule")]
+OTHER_KINDS = [("monitoring.coreos.com/v1", "ServiceMonitor")]
 
 
 @pytest.fixture(scope="session")

@@ -365,4 +365,9 @@ async def test_responses_stream_while_the_gateway_still_has_the_other_body_mode(
         for backend in backends:
             backend.release.set()
         assert "data: [DONE]" in [line async for line in lines]
-    assert render(installed.values, before).find("HTTPRoute") != installed.release.find("HTTPRoute")
+    # The gateway looks again when the old policy is deleted.
+    old, new = (
+        release.find("BackendTrafficPolicy") for release in (render(installed.values, before), installed.release)
+    )
+    assert old["metadata"]["name"] != new["metadata"]["name"]
+    assert old["spec"] == new["spec"]

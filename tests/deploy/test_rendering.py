@@ -42,6 +42,12 @@ def test_only_the_ai_gateway_mode_needs_the_inference_crds():
         ({"gateway": {"provider": "istio"}}, "set gateway.mode=ai-gateway"),
         ({"gateway": {"clientTrafficPolicy": False, "allowEscapedSlashes": True}}, "on the Gateway itself"),
         ({"gateway": {"mode": "ai-gateway", "extProc": [{}]}}, "unset gateway.extProc"),
+        ({"adaptiveAdmission": {"enabled": True}, "config": "plugins: ["}, "config is not valid YAML"),
+        (
+            {"adaptiveAdmission": {"enabled": True}, "config": {"saturationDetector": {"a": 1}}},
+            "remove saturationDetector",
+        ),
+        ({"kvEvents": {"enabled": True, "listen": True}, "replicas": 2}, "reach only one replica"),
         ({"state": {"urlSecret": "a", "valkey": {"enabled": True}}}, "not both"),
         ({"flags": {"state-url": "valkey://127.0.0.1"}}, "use state.urlSecret"),
         ({"flags": {"grpc-port": 1}}, "depend on --grpc-port"),
@@ -57,8 +63,21 @@ def test_a_mistake_in_the_values_is_named(values, said):
 def test_values_kept_from_the_first_release_give_todays_defaults(mode, tmp_path):
     chart = shutil.copytree(CHART, tmp_path / "epp")
     shutil.copy(ROOT / "tests/deploy/values-0.1.0.yaml", chart / "values.yaml")
-    values = {"gateway": {"mode": mode}, "replicaKey": "not random"}
-    assert render(values, chart=chart).objects == render(values).objects
+    on = {"enabled": True}
+    switches = {
+        "shadow": {"config": "plugins: []"},
+        "adaptiveAdmission": on,
+        "kvEvents": on,
+        "metrics": {"alerts": on, "dashboard": on},
+        "autoscaling": {
+            "prometheus": {"serverAddress": "a"},
+            "picker": on,
+            "modelServers": on | {"scaleTargetRef": {"name": "a"}},
+        },
+    }
+    for more in ({}, switches):
+        values = {"gateway": {"mode": mode}, "replicaKey": "not random", **more}
+        assert render(values, chart=chart).objects == render(values).objects
 
 
 def test_each_provider_gets_only_its_own_objects():
@@ -169,7 +188,7 @@ def test_long_and_odd_release_names_give_distinct_service_names():
     assert all(re.fullmatch(r"[a-z][-a-z0-9]{0,61}[a-z0-9]", name) for name in services)
 
 
-@pytest.mark.parametrize("page", ["deploying.md", "gateways.md", "replicas.md"])
+@pytest.mark.parametrize("page", ["deploying.md", "gateways.md", "monitoring.md", "replicas.md"])
 def test_the_values_in_the_docs_render(page, tmp_path):
     examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert examples

@@ -23,7 +23,7 @@ class Installation:
         self._write(HOSTS)
         source = {"type": "file-discovery", "parameters": {"path": str(self._endpoints), "watchFile": True}}
         config = {
-            "plugins": [*values.get("config", {}).get("plugins", []), source],
+            "plugins": [*values.get("config", {}).get("plugins", [{"type": "marginal-cost-scorer"}]), source],
             "dataLayer": {"discovery": {"pluginRef": "file-discovery"}},
         }
         local = {"modelServers": {"targetPorts": [{"number": self.port}]}, "metrics": {"auth": False}, "config": config}

@@ -16,9 +16,17 @@ CONDA_PACKAGES = {
     "kubernetes": ["kubernetes-server=1.34", "etcd"],
     "helm": ["kubernetes-helm"],
     "valkey": ["valkey-server"],
+    "prometheus": ["prometheus"],
     "linters": ["actionlint", "shellcheck"],
 }
-CONDA_PROGRAMS = {"kube-apiserver": "kubernetes", "etcd": "kubernetes", "helm": "helm", "valkey-server": "valkey"}
+CONDA_PROGRAMS = {
+    "kube-apiserver": "kubernetes",
+    "etcd": "kubernetes",
+    "helm": "helm",
+    "valkey-server": "valkey",
+    "prometheus": "prometheus",
+    "promtool": "prometheus",
+}
 
 # Model servers disagree about their dependencies, so each has its own environment.
 PYTHON_PACKAGES = {
@@ -70,7 +78,7 @@ def python_environment(name, packages=None):
 
 
 def program(name):
-    """The path of kube-apiserver, etcd, helm or valkey-server."""
+    """The path of one of `CONDA_PROGRAMS`."""
     environment = CONDA_PROGRAMS[name]
     return conda_environment(environment, CONDA_PACKAGES[environment]) / "bin" / name
 

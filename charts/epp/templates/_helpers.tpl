@@ -30,14 +30,14 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
-{{/* Takes (list $ NAME). */}}
+{{/* Takes (list $ NAME), or (list $ NAME LABELS). */}}
 {{- define "epp.metadata" -}}
 {{- $root := index . 0 -}}
 metadata:
   name: {{ index . 1 | quote }}
   namespace: {{ $root.Release.Namespace | quote }}
   labels:
-    {{- include "epp.labels" $root | nindent 4 }}
+    {{- merge (dict) (slice . 2 | first | default dict) (include "epp.labels" $root | fromYaml) | toYaml | nindent 4 }}
 {{- end }}
 
 {{- define "epp.hasPool" }}{{ if or .Values.inferencePool.create (eq .Values.gateway.mode "ai-gateway") }}true{{ end }}{{ end }}
@@ -48,6 +48,12 @@ metadata:
 {{- define "epp.hasObjectivesFile" }}{{ if and .Values.objectives (not (include "epp.hasPool" .)) }}true{{ end }}{{ end }}
 
 {{- define "epp.sharesState" }}{{ if or .Values.state.urlSecret .Values.state.valkey.enabled }}true{{ end }}{{ end }}
+
+{{- define "epp.hasReplicaKey" }}{{ if or (eq .Values.gateway.mode "ai-gateway") (.Values.kvEvents).enabled }}true{{ end }}{{ end }}
+
+{{- define "epp.autoscales" }}{{ if ((.Values.autoscaling).picker).enabled }}true{{ end }}{{ end }}
+
+{{- define "epp.runsSeveral" }}{{ if or (gt (int .Values.replicas) 1) (include "epp.autoscales" .) }}true{{ end }}{{ end }}
 
 {{/* Envoy AI Gateway always speaks TLS to a picker. */}}
 {{- define "epp.servesTls" }}{{ if or .Values.tls.secretName (eq .Values.gateway.mode "ai-gateway") }}true{{ end }}{{ end }}

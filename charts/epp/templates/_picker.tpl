@@ -27,8 +27,11 @@
 {{- if include "epp.hasObjectivesFile" . }}
 - --objectives-file=/etc/epp/config/objectives.yaml
 {{- end }}
-{{- with .Values.transport }}
-- --transport={{ . }}
+- --transport={{ .Values.transport | default "direct" }}
+{{- range $value, $flag := dict "trustClientHeaders" "trust-client-headers" "modelManagement" "model-management" }}
+{{- if eq (get $.Values $value | toString) "false" }}
+- --{{ $flag }}=false
+{{- end }}
 {{- end }}
 - --response-bodies={{ .Values.responseBodies }}
 - --max-body-size={{ .Values.maxBodySize }}
@@ -46,30 +49,6 @@
 {{- /* Helm would print a large number as 1e+06. */}}
 - {{ printf "--%s=%s" $name (kindIs "string" $value | ternary $value (toJson $value)) | quote }}
 {{- end }}
-{{- end }}
-
-{{/* Takes a value that is given as YAML or as text. */}}
-{{- define "epp.asText" }}{{ with . }}{{ kindIs "string" . | ternary . (toYaml .) }}{{ end }}{{ end }}
-
-{{- define "epp.config" }}{{ include "epp.asText" .Values.config }}{{ end }}
-
-{{- define "epp.queues" -}}
-{{- if regexMatch "\"flowControl( *= *(?i:true|t|1))?\"" (toJson (include "epp.config" . | fromYaml).featureGates) }}true{{ end -}}
-{{- end }}
-
-{{/* Whether flow control may hold a request for longer than this. Takes (list $ SECONDS). */}}
-{{- define "epp.queuesLongerThan" -}}
-{{- if include "epp.queues" (first .) -}}
-{{- $limits := (include "epp.config" (first .) | fromYaml).flowControl | default dict -}}
-{{- $waits := list (dig "defaultRequestTTL" "60s" $limits) -}}
-{{- if hasKey $limits "noEndpointRequestTTL" }}{{ $waits = append $waits $limits.noEndpointRequestTTL }}{{ end -}}
-{{- $total := 0 -}}
-{{- range $waits -}}
-{{- /* Zero means no limit. */ -}}
-{{- $total = add $total (regexMatch "[1-9]" (toString .) | ternary (include "epp.seconds" .) 1000000) -}}
-{{- end -}}
-{{- if gt $total (last .) }}true{{ end -}}
-{{- end -}}
 {{- end }}
 
 {{/* The files that a running picker reads again under watchConfig. */}}

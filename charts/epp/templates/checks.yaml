@@ -27,6 +27,26 @@
 {{- if and (or $gateway.allowUnderscoresInHeaders $gateway.allowEscapedSlashes) (ne $mode "sidecar") (not (and (include "epp.onEnvoyGateway" .) $gateway.clientTrafficPolicy)) }}
 {{- fail "gateway.allowUnderscoresInHeaders and gateway.allowEscapedSlashes go into the chart's ClientTrafficPolicy, and this release makes none: unset them, and allow these on the Gateway itself" }}
 {{- end }}
+{{- if and (include "epp.listensForEvents" .) (include "epp.runsSeveral" .) (not .Values.leaderElection) }}
+{{- fail "with kvEvents.listen, each server's events reach only one replica; run one, or unset it so that each replica connects to the servers" }}
+{{- end }}
+{{- $scaling := .Values.autoscaling | default dict }}
+{{- $servers := $scaling.modelServers | default dict }}
+{{- if and (or $servers.enabled (include "epp.autoscales" .)) (not ($scaling.prometheus).serverAddress) }}
+{{- fail "set autoscaling.prometheus.serverAddress to the Prometheus that scrapes the picker" }}
+{{- end }}
+{{- if and $servers.enabled (not ($servers.scaleTargetRef).name) }}
+{{- fail "set autoscaling.modelServers.scaleTargetRef.name to the model servers' Deployment" }}
+{{- end }}
+{{- if and $servers.enabled (not (contains "adaptive-admission" (include "epp.config" .))) }}
+{{- fail "autoscaling.modelServers follows the headroom that adaptive admission reports; set adaptiveAdmission.enabled" }}
+{{- end }}
+{{- if and (include "epp.scalesFromZero" .) (eq $mode "envoy-gateway") (not $gateway.placeholderAddress) }}
+{{- fail "Envoy Gateway answers 503 while a pool has no pod; set gateway.placeholderAddress to an address where nothing answers, or autoscaling.modelServers.minReplicas to 1" }}
+{{- end }}
+{{- if and (include "epp.autoscales" .) (or .Values.leaderElection .Values.externalPicker) }}
+{{- fail "autoscaling.picker adds pods that all take requests, so it cannot go with leaderElection or externalPicker" }}
+{{- end }}
 {{- if .Release.IsInstall }}
 {{- with include "epp.gatewayClashes" . }}{{ fail . }}{{ end }}
 {{- end }}

@@ -7,7 +7,9 @@ apiVersion: apps/v1
 kind: Deployment
 {{ include "epp.metadata" (list . $name) }}
 spec:
+  {{- if not (include "epp.autoscales" .) }}
   replicas: {{ .Values.replicas }}
+  {{- end }}
   strategy:
     type: RollingUpdate
     rollingUpdate:
@@ -93,6 +95,11 @@ spec:
               valueFrom:
                 secretKeyRef: {name: {{ $name }}-replica-key, key: key}
             {{- end }}
+            {{- if (.Values.kvEvents).enabled }}
+            - name: EPP_TAG_SECRET
+              valueFrom:
+                secretKeyRef: {name: {{ $name }}-replica-key, key: tags}
+            {{- end }}
             {{- with .Values.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -100,6 +107,9 @@ spec:
             - {name: ext-proc, containerPort: 9002}
             - {name: health, containerPort: 9003}
             - {name: metrics, containerPort: 9090}
+            {{- if include "epp.listensForEvents" . }}
+            - {name: kv-events, containerPort: {{ include "epp.eventsPort" . }}}
+            {{- end }}
           startupProbe:
             grpc: {port: 9003, service: liveness}
             periodSeconds: 1

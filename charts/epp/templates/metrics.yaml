@@ -47,11 +47,7 @@ type: kubernetes.io/service-account-token
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
-metadata:
-  name: {{ $name }}
-  namespace: {{ .Release.Namespace | quote }}
-  labels:
-    {{- merge (dict) $monitor.labels (include "epp.labels" . | fromYaml) | toYaml | nindent 4 }}
+{{ include "epp.metadata" (list . $name $monitor.labels) }}
 spec:
   selector:
     matchLabels:

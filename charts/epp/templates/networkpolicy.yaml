@@ -21,6 +21,13 @@ spec:
             matchLabels:
               kubernetes.io/metadata.name: {{ get $callers (include "epp.provider" .) | default "envoy-gateway-system" | quote }}
         {{- end }}
+    {{- if include "epp.listensForEvents" . }}
+    - ports:
+        - port: {{ include "epp.eventsPort" . }}
+      from:
+        - podSelector:
+            matchLabels: {{ toJson .Values.modelServers.matchLabels }}
+    {{- end }}
     {{- with $policy.metricsFrom }}
     - ports:
         - port: 9090

@@ -5,11 +5,6 @@
 apiVersion: gateway.networking.k8s.io/v1
 kind: {{ $kind }}
 {{ include "epp.metadata" (list . $name) }}
-  {{- if eq $gateway.mode "ai-gateway" }}
-  annotations:
-    # Envoy AI Gateway does not notice a change to the pool's annotations until something else changes.
-    checksum/pool: {{ include "epp.buffersRequests" . | sha256sum | trunc 8 | quote }}
-  {{- end }}
 spec:
   parentRefs:
     - name: {{ $gateway.name | quote }}

@@ -1,9 +1,14 @@
 {{- if include "epp.onEnvoyGateway" . }}
 {{- $name := include "epp.name" . }}
 {{- $limit := include "epp.circuitBreaker" . }}
+{{- /*
+Envoy AI Gateway does not notice a change to the pool's annotations until something else changes after it. So the name
+follows the body mode, and Helm deletes the old policy last.
+*/}}
+{{- $duplexPool := and (eq .Values.gateway.mode "ai-gateway") (not (include "epp.buffersRequests" .)) }}
 apiVersion: gateway.envoyproxy.io/v1alpha1
 kind: BackendTrafficPolicy
-{{ include "epp.metadata" (list . $name) }}
+{{ include "epp.metadata" (list . ($duplexPool | ternary (print $name "-duplex") $name)) }}
 spec:
   {{- include "epp.routeTarget" . | nindent 2 }}
   {{- if eq .Values.gateway.mode "envoy-gateway" }}
