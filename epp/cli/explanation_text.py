@@ -72,7 +72,7 @@ def _headlines(decision: Json) -> list[str]:
 
 def _picker_did(refusal: Json) -> str:
     if refusal["status"] < 400:
-        return f"answered by the picker with {refusal['status']}"
+        return f"answered by a plugin with {refusal['status']}"
     reason = f" ({refusal['reason']})" if refusal["reason"] else ""
     return f"refused with {refusal['status']}{reason}" + (f": {refusal['message']}" if "message" in refusal else "")
 

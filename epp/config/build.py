@@ -18,10 +18,11 @@ from epp.config.flow import build_admission
 from epp.config.plugins import Plugins
 from epp.config.schema import PickerConfig
 from epp.requestcontrol.director import Director
+from epp.requestcontrol.known_routes import KnownRoutesOnly
 from epp.requestcontrol.pipeline import Pipeline
 from epp.requestcontrol.plugin_set import PluginSet
 from epp.requestcontrol.shadow import Shadow
-from epp.scheduling.hooks import Hooks
+from epp.scheduling.hooks import Hooks, type_of
 from epp.scheduling.profile import Profile
 from epp.scheduling.scheduler import Scheduler
 from epp.state.objectives import Objectives
@@ -29,6 +30,8 @@ from epp.state.pool import Pool
 from epp.yamlfiles.tree import Location
 
 _CALLED_BY_REFERENCE = {Filter, Scorer, Picker, FairnessPolicy, OrderingPolicy, UsageLimitPolicy}
+_GO_PARSERS = {f"{name}-parser" for name in ("openai", "anthropic", "vllmhttp", "vllmgrpc", "sglanghttp", "vertexai")}
+"""In the Go picker, a list of these with no passthrough-parser is also the list of the routes that may pass."""
 
 
 def build_director(
@@ -95,6 +98,13 @@ class _ReadOnlyPool:
 
 def _parsers_and_implicit_plugins(config: PickerConfig, plugins: Plugins) -> list[Parser]:
     named = [plugins.named(ref.plugin_ref, Parser) for ref in config.request_handler.parsers]
+    types = {type_of(parser) for parser in named}
+    if types and types <= _GO_PARSERS:
+        plugins.add(KnownRoutesOnly, {})
+        config.notice(
+            config.document.root.at("requestHandler", "parsers"),
+            "the default parsers stay on, unlike in the Go picker, so their routes still reach the model servers",
+        )
     if {parser.type_name for parser in named} != {"passthrough-parser"}:
         _add_implicit(plugins, but=())
         # The first of equal claims wins, so the config's own parsers come first.

@@ -95,8 +95,8 @@ class History:
         self.slow: deque[Decision] = deque(maxlen=NOTABLE_KEPT)
         self.failed: deque[Decision] = deque(maxlen=NOTABLE_KEPT)
         self._open: Slot[Decision] = Slot()
-        self._usual = Latency()
-        """Of about the last `DECISIONS_KEPT` good requests, with their time in the queue."""
+        self._usual = Latency(memory=DECISIONS_KEPT)
+        """Of good requests, with their time in the queue."""
 
     def on_routed(self, exchange: Exchange) -> None:
         self._open[exchange.request] = self._keep(exchange)
@@ -115,7 +115,6 @@ class History:
             elif seconds > SLOW_SECONDS and seconds > SLOW_FACTOR * (self._usual.typical or seconds):
                 self.slow.append(decision)
             if ending.outcome is Outcome.SUCCEEDED and request.does_inference:
-                self._usual.scale(1 - 1 / DECISIONS_KEPT)
                 self._usual.observe(seconds)
 
     def find(self, id_or_reference: str) -> Decision | None:

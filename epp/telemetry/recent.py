@@ -14,12 +14,16 @@ SHORTEST_SECONDS = 1e-4
 class Latency:
     """Kept as logarithms: one long answer barely moves a geometric mean."""
 
+    memory: int = 20
+    """Only about this many of the latest observations count, so that a change shows soon however busy the past was."""
     count: float = 0.0
     logs: float = 0.0
     squares: float = 0.0
 
     def observe(self, seconds: float) -> None:
         log = math.log(max(seconds, SHORTEST_SECONDS))
+        if self.count > self.memory - 1:
+            self.scale((self.memory - 1) / self.count)
         self.count += 1
         self.logs += log
         self.squares += log * log

@@ -30,6 +30,7 @@ class RequestLog:
             seconds = (response.ended_at or response.routed_at) - request.received_at
             facts |= {"endpoint": response.endpoint.name, "status": response.status, "seconds": round(seconds, 4)}
         if refusal is not None:
-            log.debug("request refused", extra=facts | {"status": refusal.status, "reason": refusal.reason})
+            event = "request refused" if refusal.status >= 400 else "request answered by a plugin"
+            log.debug(event, extra=facts | {"status": refusal.status, "reason": refusal.reason})
         else:
             log.debug("request abandoned" if response is None or response.aborted else "request served", extra=facts)

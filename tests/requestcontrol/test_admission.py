@@ -52,7 +52,7 @@ def test_the_fuller_stage_decides():
     page = Page.of(director.context.metrics)
     by_stage = {s.labels["stage"]: s.value for s in page.series("llm_d_epp_flow_control_pool_saturation")}
     assert by_stage == {"prefill": 0.3, "decode": 0.8, "effective": 0.8}
-    assert page("inference_extension_flow_control_pool_saturation", inference_pool="pool") == 0.8
+    assert page("inference_extension_flow_control_pool_saturation", inference_pool="pool", stage="effective") == 0.8
 
 
 def test_a_relabelled_pod_changes_stage():

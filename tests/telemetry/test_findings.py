@@ -69,6 +69,14 @@ async def test_a_slow_pod_is_named_as_the_manual_shows_and_is_forgiven_in_time(t
     assert (await run_command(capsys, "status", "--url", traffic.client.base_url))[1].endswith("\nNo findings.\n")
 
 
+async def test_a_busy_pod_that_turns_slow_is_named_within_a_few_requests(traffic):
+    for pod in [0, 1, 2] * 200:
+        traffic.serve(pod)
+    for _ in range(12):
+        traffic.serve(1, seconds=3)
+    assert traffic.found() == {("slow-endpoint", "pod-1")}
+
+
 async def test_answers_of_very_different_lengths_make_no_pod_slow(traffic):
     random = Random(1)
     for _ in range(400):

@@ -67,7 +67,8 @@ class FlowMetrics:
     def arrived(self, request: Request, outcome: QueueOutcome | None, seconds: float) -> None:
         """`outcome` is None for a request that has been queued."""
         *_, tenant, priority = self._backlogs[request].labels
-        self._arrivals[tenant, priority, outcome or "NotYetFinalized"].observe(seconds)
+        is_accepted = outcome in (None, QueueOutcome.DISPATCHED)  # The Go picker queues every request that it accepts.
+        self._arrivals[tenant, priority, "NotYetFinalized" if is_accepted else str(outcome)].observe(seconds)
 
     def backlog_changed(self, request: Request, requests: int, size: int) -> None:
         backlog = self._backlogs[request]

@@ -217,8 +217,7 @@ async def test_by_default_the_queue_holds_half_of_the_buffered_size():
     assert page("llm_d_epp_flow_control_capacity_utilization_bytes", priority="0") == 2000 / 1e9
     arrivals = page.series("inference_extension_flow_control_request_enqueue_duration_seconds_count")
     assert {s.labels["outcome"]: s.value for s in arrivals} == {
-        "Dispatched": 1,
-        "NotYetFinalized": 2,
+        "NotYetFinalized": 3,
         "RejectedCapacity": 1,
     }
 
