@@ -1,6 +1,6 @@
 """Each endpoint's latency, errors, cache hits, health and learned speed. A pod's series leave with it."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,7 +52,7 @@ class EndpointMetrics:
             "epp_endpoint_cached_tokens_total", "Prompt tokens that the server found in its cache.", LABELS
         )
         metrics.gauge("epp_endpoint_health", "0 is healthy, 1 suspect, and 2 ejected or asleep.", self._healths, LABELS)
-        metrics.gauge("epp_endpoint_relative_speed", "Learned speed. A typical endpoint has 1.", self._speeds, LABELS)
+        metrics.gauge("epp_endpoint_relative_speed", "Learned speed: 1 is typical.", self._relative_speeds, LABELS)
         self._pool.on_removed.append(self._forget)
 
     def on_routed(self, exchange: Exchange) -> None:
@@ -82,11 +82,14 @@ class EndpointMetrics:
                 if prompt >= 0 and cached >= 0:  # Otherwise the server has restarted.
                     self._add_tokens(endpoint, cached, prompt)
 
-    def speed(self, endpoint: Endpoint) -> Speed | None:
+    def speeds(self) -> Mapping[Endpoint, Speed]:
         """What the config's fleet model has learned, if it has one."""
         director = self._director
         model = next((plugin for plugin in director.plugins.all if isinstance(plugin, Forecaster)), None)
-        return director.hooks.optional("Forecaster", model, model.speed, endpoint) if model else None
+        if model is None:
+            return {}
+        learned = ((each, speed) for each in self._pool.endpoints if (speed := model.speed(each)))
+        return director.hooks.optional("Forecaster", model, lambda: dict(learned)) or {}
 
     def _count(self, endpoint: Endpoint, outcome: Outcome) -> bool:
         """False for an endpoint that has left the pool, and must get no series again."""
@@ -117,8 +120,8 @@ class EndpointMetrics:
     def _healths(self) -> list[tuple[LabelValues, float]]:
         return [((endpoint.name,), int(endpoint.health)) for endpoint in self._pool.endpoints]
 
-    def _speeds(self) -> Iterator[tuple[LabelValues, float]]:
-        return (((each.name,), speed.relative) for each in self._pool.endpoints if (speed := self.speed(each)))
+    def _relative_speeds(self) -> list[tuple[LabelValues, float]]:
+        return [((endpoint.name,), speed.relative) for endpoint, speed in self.speeds().items()]
 
     def _forget(self, endpoint: Endpoint) -> None:
         for outcome in Outcome:

@@ -32,11 +32,9 @@ REPEATED_SHARE = 0.25
 BUSY_SHARE = 0.85
 BUSY_REVIEWS = 2
 
-_WATCHED = _RENDERS, _PLUGIN_ERRORS, _REFUSALS = (
-    "epp_render_requests_total",
-    "epp_plugin_errors_total",
-    "epp_overload_refusals_total",
-)
+_RENDERS = "epp_render_requests_total"
+_PLUGIN_ERRORS = "epp_plugin_errors_total"
+_REFUSALS = "epp_overload_refusals_total"
 
 
 class Finding(NamedTuple):
@@ -50,7 +48,7 @@ class Findings:
     def __init__(self, director: Director, endpoints: EndpointMetrics, reuse: PromptReuse) -> None:
         self._director, self._endpoints, self._reuse = director, endpoints, reuse
         self._sampled_at = director.context.now()
-        self._rises = Rises(director.context.metrics, _WATCHED)
+        self._rises = Rises(director.context.metrics, (_RENDERS, _PLUGIN_ERRORS, _REFUSALS))
         self._busy_reviews = 0
         about = "1 while `epp status` reports this finding."
         director.context.metrics.gauge("epp_finding", about, self._series, ("kind", "endpoint_name"))
@@ -94,9 +92,8 @@ class Findings:
             yield Finding("sleeping-endpoint", name, f"{name} is asleep, and gets no requests until it is woken.")
         elif endpoint.health is not Health.HEALTHY:
             cause = failed if failures.part >= 1 else endpoint.scrape_error or "see the picker's log"
-            yield Finding(
-                "failing-endpoint", name, f"{name} is failing, and is {endpoint.health.name.lower()}: {cause}."
-            )
+            health = endpoint.health.name.lower()
+            yield Finding("failing-endpoint", name, f"{name} is failing, and is {health}: {cause}.")
         elif _is_failing(failures):
             yield Finding("failing-endpoint", name, f"{name} is failing: {failed}.")
         if has_stale_metrics(endpoint):
@@ -109,10 +106,11 @@ class Findings:
         peers: dict[Hashable, list[Endpoint]] = defaultdict(list)
         for endpoint in pool:
             peers[endpoint.labels.get(ROLE_LABEL), frozenset(endpoint.models or ())].append(endpoint)
+        speeds = self._endpoints.speeds()
         for group in peers.values():
             by_latency = dict(self._slower_than_the_rest(group))
             for endpoint in group:
-                cause, speed = by_latency.get(endpoint), self._endpoints.speed(endpoint)
+                cause, speed = by_latency.get(endpoint), speeds.get(endpoint)
                 if cause is None and speed and speed.relative < 1 / SLOW_FACTOR:
                     cause = f"it runs at {speed.relative:.2f} of a typical endpoint's speed"
                 if cause:
@@ -133,10 +131,8 @@ class Findings:
                 continue
             standard_error = math.sqrt(variance * (1 / own + 1 / (count - own)))
             if math.log(seconds / usual) > SLOW_STANDARD_ERRORS * standard_error:
-                yield (
-                    endpoint,
-                    f"its requests take {seconds / usual:.0f} times as long as the others' ({seconds:.2g} s)",
-                )
+                times = seconds / usual
+                yield endpoint, f"its requests take {times:.0f} times as long as the others' ({seconds:.3g} s)"
 
     def _thrashing(self, pool: Sequence[Endpoint]) -> Iterator[Finding]:
         reuse, hits = self._reuse.recent, Ratio()
@@ -153,15 +149,16 @@ class Findings:
             )
 
     def _failing_plugins(self) -> Iterator[Finding]:
-        rises = self._rises
-        renders = rises.of(_RENDERS)
-        failed = renders.get(("failed",), 0) + renders.get(("skipped",), 0)
-        if _is_failing(Ratio(failed, sum(renders.values()))):
+        renders = self._rises.of(_RENDERS)
+        failed_renders = renders.get(("skipped",), 0.0)
+        for (_, kind, name), errors in self._rises.of(_PLUGIN_ERRORS).items():
+            if kind == "token-producer":
+                failed_renders += errors
+            elif errors >= LEAST_FAILURES:
+                yield Finding("plugin-failing", "", f"The plugin {name} is failing. The picker's log has its errors.")
+        if _is_failing(Ratio(failed_renders, sum(renders.values()))):
             text = "The tokenizer is failing, so prompts' tokens are estimated. Check token-producer's render server."
             yield Finding("tokenizer-failing", "", text)
-        for (_, kind, name), errors in rises.of(_PLUGIN_ERRORS).items():
-            if errors >= LEAST_FAILURES and kind != "token-producer":
-                yield Finding("plugin-failing", "", f"The plugin {name} is failing. The picker's log has its errors.")
 
     def _overload(self) -> Iterator[Finding]:
         if sum(self._rises.of(_REFUSALS).values()) >= 0.5:

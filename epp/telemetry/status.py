@@ -4,31 +4,28 @@ from dataclasses import asdict
 from typing import Any
 
 from epp.api.endpoint import Endpoint, ServerMetrics
+from epp.api.forecast import Speed
 from epp.requestcontrol.admission import ROLE_LABEL
 from epp.telemetry.observers import Telemetry
 
 
 def describe_pool(telemetry: Telemetry) -> dict[str, Any]:
     director, findings = telemetry.director, telemetry.findings.current()
-    pool, queue = director.pool, director.queue
+    pool, queue, speeds = director.pool, director.queue, telemetry.endpoints.speeds()
     endpoints = sorted(pool.endpoints, key=lambda endpoint: endpoint.name)
     return {
         "pool": pool.name,
         "namespace": pool.namespace,
         "ready": pool.ready,
         "saturation": director.admission.saturation(),
-        "endpoints": [_describe_endpoint(telemetry, endpoint) for endpoint in endpoints],
+        "endpoints": [_describe_endpoint(telemetry, endpoint, speeds.get(endpoint)) for endpoint in endpoints],
         "queues": None if queue is None else [asdict(band) for band in queue.status()],
         "findings": [finding._asdict() for finding in findings],
     }
 
 
-def _describe_endpoint(telemetry: Telemetry, endpoint: Endpoint) -> dict[str, Any]:
-    director, traffic, speed = (
-        telemetry.director,
-        telemetry.endpoints.traffic[endpoint],
-        telemetry.endpoints.speed(endpoint),
-    )
+def _describe_endpoint(telemetry: Telemetry, endpoint: Endpoint, speed: Speed | None) -> dict[str, Any]:
+    director, traffic = telemetry.director, telemetry.endpoints.traffic[endpoint]
     metrics, scraped_at = endpoint.metrics or ServerMetrics(), endpoint.scraped_at
     notes = [director.hooks.optional("Steerer", each, each.describe, endpoint) for each in director.plugins.steerers]
     return {

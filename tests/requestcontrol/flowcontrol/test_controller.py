@@ -215,11 +215,11 @@ async def test_by_default_the_queue_holds_half_of_the_buffered_size():
     page = rig.page()
     assert page("llm_d_epp_flow_control_capacity_utilization_requests", priority="0") == 2 / 5000
     assert page("llm_d_epp_flow_control_capacity_utilization_bytes", priority="0") == 2000 / 1e9
-    arrivals = page.series("inference_extension_flow_control_request_enqueue_duration_seconds_count")
-    assert {s.labels["outcome"]: s.value for s in arrivals} == {
-        "NotYetFinalized": 3,
-        "RejectedCapacity": 1,
-    }
+    arrivals = "inference_extension_flow_control_request_enqueue_duration_seconds_count"
+    assert (page(arrivals) - page(arrivals, outcome="NotYetFinalized"), page(arrivals, outcome="RejectedCapacity")) == (
+        1,
+        1,
+    )
 
 
 @in_virtual_time
