@@ -18,7 +18,7 @@ DEFAULT_FAIRNESS_ID = "default-flow"
 
 _READ_FROM_BODY = (
     *("stream", "max_tokens", "prompt", "prompt_tokens", "token_counts", "token_ids", "generates_text"),
-    *("cache_salt", "has_media", "batch_rows", "sequence", "raw_fields"),
+    *("cache_salt", "has_media", "choices", "batch_rows", "sequence", "raw_fields"),
 )
 """The fields that start afresh when a changed body is parsed again."""
 
@@ -78,6 +78,8 @@ class Request(HeaderEditing):
     """Whether the client asked for a streamed answer."""
     max_tokens: int | None = None
     """The client's limit on output tokens, if it gave one."""
+    choices: int = 1
+    """Experimental: how many answers will be generated, each of up to `max_tokens`. It is `n`, for each prompt."""
 
     prompt: bytes = b""
     """What a prefix cache would see, for hashing. It is not the plain text."""

@@ -128,7 +128,7 @@ def test_usage_given_in_two_events_is_merged():
         b'data: {"message": {"usage": {"input_tokens": 20, "cache_read_input_tokens": 8, "output_tokens": 1}}}', False
     )
     reader.feed(b'data: {"usage": {"output_tokens": 15, "input_tokens": "junk"}}', True)
-    assert response.usage == epp.Usage(prompt_tokens=20, output_tokens=15, cached_tokens=8)
+    assert response.usage == epp.Usage(prompt_tokens=28, output_tokens=15, cached_tokens=8)
 
 
 @pytest.mark.parametrize("headers", [{"content-encoding": "br"}, {"content-type": "multipart/form-data"}])
@@ -156,14 +156,48 @@ TOO_LONG = b'{"prompt": [1], "messages": [], "max_tokens": 9999}'
         ("/v1/completions", TOO_LONG.decode().encode("utf-16"), {"content-encoding": "br"}),
         ("/v1/completions", TOO_LONG.replace(b"9999", b"9999." + b"0" * 70_000), {}),
         ("/v1/completions", b"{", {"content-encoding": "identity"}),
+        ("/v1/completions", TOO_LONG, {"content-encoding": "br"}),
+        ("/invocations", TOO_LONG, {}),
+        ("/invocations", {"prompt": [1] * 130}, {}),
+        ("/invocations", TOO_LONG.decode().encode("utf-16"), {}),
+        ("/v1/completions", {"prompt": [1.0] * 130}, {}),
+        ("/v1/completions", {"prompt": ["1", True, *[1] * 128]}, {}),
+        ("/v1/completions", {"prompt": [["1"] * 130]}, {}),
+        ("/v1/chat/completions", {"messages": USER, "max_completion_tokens": 0, "max_tokens": 999}, {}),
+        ("/v1/chat/completions", {"messages": USER, "max_completion_tokens": None, "max_tokens": 999}, {}),
+        ("/v1/chat/completions/batch", {"messages": [USER], "max_tokens": 999}, {}),
+        ("/completion", {"prompt": "a", "n_predict": 999}, {}),
+        ("/v1/completions", {"prompt": "a", "max_tokens": 1, "n_predict": 999}, {}),
+        ("/v1/completions", {"prompt": "a", "max_tokens": 999, "n_predict": 1}, {}),
     ],
-    ids=range(7),
+    ids=range(20),
 )
 def test_no_spelling_that_a_server_takes_walks_round_a_validator(path, body, headers):
-    director = make_director("plugins: [{type: platform-limits, parameters: {groups: [{maxContext: 128}]}}]")
+    config = "plugins: [{type: platform-limits, parameters: {groups: [{maxContext: 128}]}}]"
+    director = make_director(config, [make_endpoint(engine="vllm")])
     with pytest.raises(epp.Reject) as caught:
         route(director, body, path, headers)
     assert caught.value.status == 400
+
+
+@pytest.mark.parametrize("headers", [{"content-encoding": "zstd"}, {"content-type": "multipart/form-data"}])
+def test_a_body_that_cannot_be_read_passes_only_where_no_limit_is_set(headers):
+    route(make_director(), b"\x28\xb5", headers=headers)
+    director = make_director("plugins: [{type: platform-limits, parameters: {groups: [{maxContext: 128}]}}]")
+    with pytest.raises(epp.Reject) as caught:
+        route(director, b"\x28\xb5", headers=headers)
+    assert caught.value.status == 415
+
+
+@pytest.mark.parametrize("body", [b"1,2,3", b"", {"inputs": [[1]]}, [1]])
+def test_other_servers_invocations_pass_unread(body):
+    director = make_director(endpoints=[make_endpoint(engine="mlserver")])
+    assert route(director, body, "/invocations").request.protocol == ""
+
+
+def test_a_stream_is_asked_for_in_any_way_that_pydantic_takes():
+    asked = [make_request({"prompt": "a", "stream": each}).stream for each in (True, 1, "true", "Yes", 0, "no", None)]
+    assert asked == [True] * 4 + [False] * 3
 
 
 def test_a_tool_is_not_media_and_a_conversation_may_start_empty():

@@ -4,10 +4,11 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from epp.plugins.parsers.prompts import MEDIA_TOKENS
+from epp.plugins.parsers.transcript import MEDIA_TOKENS
 from epp.plugins.producers.tokens import TokenProducer
 from epp.testing import make_plugin, make_request
 from tests.harness.inprocess import make_director, open_exchange
+from tests.harness.prefixes import counted
 from tests.harness.processes import eventually
 
 STRIDED = {
@@ -68,3 +69,30 @@ async def test_the_render_call_makes_the_count_exact_and_its_failure_is_harmless
         assert await counts({"prompt": "x"}) == (None, 1)
         running.cancel()
         await asyncio.wait([running])
+
+
+async def test_a_render_server_that_refuses_is_named_in_the_log_and_then_left_alone_for_a_while(caplog):
+    statuses, clock = [403, 403, 403, 200, 400], [0.0]
+
+    async def render(request):
+        return web.json_response([{"token_ids": [7, 8]}], status=statuses.pop(0))
+
+    app = web.Application()
+    app.router.add_post("/v1/completions/render", render)
+    async with TestServer(app) as server:
+        config = f"plugins: [{{type: token-producer, parameters: {{vllm: {{url: 'http://127.0.0.1:{server.port}'}}}}}}]"
+        director = make_director(config, now=lambda: clock[0])
+        producer = director.context.require(TokenProducer)
+        running = asyncio.create_task(producer.run())
+        await eventually(lambda: producer.wants(make_request()))
+        ids = []
+        for clock[0] in (0, 0, 0, 1, 4, 6, 6):
+            exchange, waiting = open_exchange(director)
+            await waiting
+            ids.append(list(exchange.request.token_ids or ()))
+        running.cancel()
+        await asyncio.wait([running])
+    assert ids == [[]] * 5 + [[7, 8], []]
+    results = ("failed", "skipped", "ok", "refused")
+    assert [counted(director, "epp_render_requests_total", result) for result in results] == [3, 2, 1, 1]
+    assert caplog.text.count("--enable-scale-out") == 1

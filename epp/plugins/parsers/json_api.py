@@ -3,31 +3,34 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, ClassVar
 from urllib.parse import unquote
 
 import epp
 from epp.experimental import Parser, ResponseFilter
-from epp.plugins.parsers import compression, rawjson
-from epp.plugins.parsers.prompts import read_prompt
-from epp.plugins.parsers.responses import NameRestorer, UsageReader
+from epp.plugins.parsers import compression, rawjson, values
+from epp.plugins.parsers.prompts import Layout, read_prompt
+from epp.plugins.parsers.responses import ON_ID, IdReader, NameRestorer, UsageReader
 
 MAX_SETTING_BYTES = 65_536
 """A longer model name or setting is no real one, and is refused."""
 
 _LEGIBLE_CODINGS = ("", "identity", *compression.CODINGS)
+_TRUE = ("true", "1", "1.0", "yes", "on", "t", "y")
+"""As servers built on pydantic read it."""
+_MAX_CHOICES = 1024
 _GENERATING = ("completion", "chat", "response", "generate")
 
 
 @dataclass(frozen=True, slots=True)
 class Route:
     operation: str
-    prompt_fields: tuple[str, ...]
+    layout: Layout
     needs_one_of: tuple[str, ...] = ()
     """Only what no server could do without: the rest is the server's to judge."""
     limit_fields: tuple[str, ...] = ("max_tokens",)
-    """The first that is set limits the output. A server ignores another route's."""
+    """The first that is not 0 limits the output. A server ignores another route's."""
     does_inference: bool = True
 
 
@@ -43,32 +46,40 @@ class JsonApiParser(Parser):
         return len(self._suffix(request.path)) if request.method == "POST" else 0
 
     def parse(self, request: epp.Request) -> None:
-        route = self.routes[self._suffix(request.path)]
+        self._parse(request, self.routes[self._suffix(request.path)])
+
+    def _parse(self, request: epp.Request, route: Route) -> None:
         request.protocol, request.operation = self.protocol, route.operation
         request.does_inference = route.does_inference
         request.generates_text = route.does_inference and route.operation in _GENERATING
         if not request.body and not route.needs_one_of:
             return
         try:
-            fields = request.raw_fields = rawjson.read_object(self._plain(request), self.context.limits.json_depth)
+            built = self._read_fields(request, route)
         except rawjson.NotJson:
             # Python servers ignore these headers, and read JSON in UTF-16 and UTF-32 too.
             coded = request.headers.get("content-encoding", "").strip().lower() not in _LEGIBLE_CODINGS
             form = request.headers.get("content-type", "").startswith("multipart/")
-            if (coded or form) and not _is_wide_json(request.body):
+            if (coded or form) and not is_wide_json(request.body):
                 return  # Some servers take forms and encodings that we cannot read.
             raise
+        fields = request.raw_fields
         if route.needs_one_of and not any(name in fields for name in route.needs_one_of):
             raise epp.Reject(f"a {route.operation} request must have the field {route.needs_one_of[0]!r}")
         request.model = _text(request, "model")
         if "cache_salt" in fields:
             request.cache_salt = _text(request, "cache_salt")
-        request.stream = _scalar(request, "stream") is True
+        request.stream = "stream" in fields and str(_scalar(request, "stream")).lower() in _TRUE
         for name in route.limit_fields:
-            if name in fields and (limit := token_limit(_scalar(request, name))) is not None:
+            if name in fields and not request.max_tokens and (limit := token_limit(_scalar(request, name))) is not None:
                 request.max_tokens = limit
-                break
-        read_prompt(request, *route.prompt_fields)
+        # llama.cpp's own name wins there and is ignored elsewhere, so either may be the real limit.
+        if "n_predict" in fields and (limit := token_limit(_scalar(request, "n_predict"))) is not None:
+            request.max_tokens = max(limit, request.max_tokens or 0)
+        read_prompt(request, route.layout, built)
+        if request.generates_text and ("n" in fields or request.token_counts):
+            each = token_limit(_scalar(request, "n")) or 1
+            request.choices = min(each * len(request.token_counts or (0,)), _MAX_CHOICES)
 
     def rewrite_model(self, request: epp.Request, name: str) -> None:
         if request.raw_fields:
@@ -83,7 +94,19 @@ class JsonApiParser(Parser):
 
     def response_filter(self, request: epp.Request, response: epp.Response) -> ResponseFilter | None:
         usage = UsageReader(response)
-        return NameRestorer(request, "model", usage) if request.model not in ("", request.target_model) else usage
+        reader = NameRestorer(request, "model", usage) if request.model not in ("", request.target_model) else usage
+        listener = ON_ID.get(request)
+        return IdReader(partial(listener, response), reader) if listener else reader
+
+    def _read_fields(self, request: epp.Request, route: Route) -> dict[str, Any]:
+        """Fills in `raw_fields`, and returns the conversation's fields that could be decoded on the way."""
+        body, max_depth = self._plain(request), self.context.limits.json_depth
+        fields = rawjson.read_fields(body, max_depth)
+        conversation = [name for name, lay_out in route.layout.items() if lay_out and max_depth > values.SHALLOW_LEVELS]
+        built = values.build_shallow(body, fields, conversation)
+        rawjson.check_depth(body, (raw for name, raw in fields.items() if name not in built), max_depth)
+        request.raw_fields = fields
+        return built
 
     def _plain(self, request: epp.Request) -> bytes:
         if compression.is_compressed(request.body, request.headers.get("content-encoding", "")):
@@ -106,7 +129,7 @@ def token_limit(value: object) -> int | None:
     return min(limit, 2**31) if limit >= 0 else None
 
 
-def _is_wide_json(body: bytes) -> bool:
+def is_wide_json(body: bytes) -> bool:
     encoding = json.detect_encoding(body)
     return not encoding.startswith("utf-8") and body[:4096].decode(encoding, "replace").lstrip()[:1] in ("{", "")
 

@@ -6,12 +6,20 @@ from typing import ClassVar
 
 import epp
 from epp.experimental import ResponseFilter
-from epp.plugins.parsers.json_api import JsonApiParser, Route
+from epp.plugins.parsers import rawjson
+from epp.plugins.parsers.json_api import JsonApiParser, Route, is_wide_json
 from epp.plugins.parsers.stream_usage import ask_for_stream_usage
+from epp.plugins.parsers.transcript import Transcript
 
 _CHAT_LIMITS = ("max_completion_tokens", "max_tokens")
-_CHAT = Route("chat", ("tools", "messages"), needs_one_of=("messages",), limit_fields=_CHAT_LIMITS)
-_COMPLETION = Route("completion", ("prompt",), needs_one_of=("prompt", "prompt_embeds"))
+_CHAT_LAYOUT = {"tools": Transcript.tools, "messages": Transcript.messages}
+_RESPONSE_LAYOUT = {"tools": Transcript.tools, "instructions": Transcript.instructions, "input": Transcript.messages}
+_EMBEDDING_LAYOUT = {"input": None, "messages": Transcript.messages}
+_CHAT = Route("chat", _CHAT_LAYOUT, needs_one_of=("messages",), limit_fields=_CHAT_LIMITS)
+_COMPLETION = Route("completion", {"prompt": None}, needs_one_of=("prompt", "prompt_embeds"))
+_EMBEDDING = Route("embedding", _EMBEDDING_LAYOUT, ("input", "messages", "content", "prompt"))
+_BY_BODY = Route("", {})
+_INVOKED = {"messages": _CHAT, "prompt": _COMPLETION, "prompt_embeds": _COMPLETION, "input": _EMBEDDING}
 
 
 class OpenAiParser(JsonApiParser):
@@ -23,13 +31,30 @@ class OpenAiParser(JsonApiParser):
     routes: ClassVar[Mapping[str, Route]] = {
         "/chat/completions/render": replace(_CHAT, does_inference=False),
         "/completions/render": replace(_COMPLETION, does_inference=False),
-        "/images/generations": Route("image", ("prompt",)),
+        "/chat/completions/batch": _CHAT,
+        "/images/generations": Route("image", {"prompt": None}),
         "/chat/completions": _CHAT,
-        "/conversations": Route("conversation", ("items",), does_inference=False),
+        "/conversations": Route("conversation", {"items": Transcript.messages}, does_inference=False),
         "/completions": _COMPLETION,
-        "/embeddings": Route("embedding", ("input", "messages"), ("input", "messages", "content", "prompt")),
-        "/responses": Route("response", ("tools", "instructions", "input"), limit_fields=("max_output_tokens",)),
+        "/invocations": _BY_BODY,
+        "/completion": _COMPLETION,
+        "/embeddings": _EMBEDDING,
+        "/responses": Route("response", _RESPONSE_LAYOUT, limit_fields=("max_output_tokens",)),
     }
+
+    def _parse(self, request: epp.Request, route: Route) -> None:
+        if invoked := self._invoked(request) if route is _BY_BODY else route:
+            super()._parse(request, invoked)
+
+    def _invoked(self, request: epp.Request) -> Route | None:
+        """vLLM and SGLang serve SageMaker's one route by what the body has. Other servers take anything there."""
+        try:
+            fields = rawjson.read_fields(self._plain(request), self.context.limits.json_depth)
+        except rawjson.NotJson:
+            if is_wide_json(request.body):
+                raise
+            return None
+        return next((route for name, route in _INVOKED.items() if name in fields), None)
 
     def ask_for_usage(self, request: epp.Request) -> ResponseFilter | None:
         """Only completions and chat leave usage out of a stream."""

@@ -6,7 +6,9 @@ from typing import Any, ClassVar
 import epp
 from epp.experimental import Parser
 from epp.plugins.parsers.json_api import MAX_SETTING_BYTES, JsonApiParser, Route, token_limit
+from epp.plugins.parsers.transcript import Transcript
 
+_ANTHROPIC_LAYOUT = {"tools": Transcript.tools, "system": Transcript.system, "messages": Transcript.messages}
 _ANTHROPIC_ERRORS = {
     401: "authentication_error",
     403: "permission_error",
@@ -23,8 +25,8 @@ class AnthropicParser(JsonApiParser):
     implicit = True
     protocol = "anthropic"
     routes: ClassVar[Mapping[str, Route]] = {
-        "/v1/messages/count_tokens": Route("count-tokens", (), needs_one_of=("messages",), does_inference=False),
-        "/v1/messages": Route("chat", ("tools", "system", "messages"), needs_one_of=("messages",)),
+        "/v1/messages/count_tokens": Route("count-tokens", {}, needs_one_of=("messages",), does_inference=False),
+        "/v1/messages": Route("chat", _ANTHROPIC_LAYOUT, needs_one_of=("messages",)),
     }
 
     def error_body(self, refusal: epp.Reject) -> Any:
@@ -39,7 +41,7 @@ class VllmHttpParser(JsonApiParser):
     implicit = True
     protocol = "vllm"
     routes: ClassVar[Mapping[str, Route]] = {
-        "/inference/v1/generate": Route("generate", ("token_ids",), needs_one_of=("token_ids",))
+        "/inference/v1/generate": Route("generate", {"token_ids": None}, needs_one_of=("token_ids",))
     }
 
     def parse(self, request: epp.Request) -> None:

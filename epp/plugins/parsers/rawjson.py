@@ -1,10 +1,8 @@
 """Reads the few fields of a JSON body that routing needs, and splices one without touching the others."""
 
-import contextlib
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
-from itertools import chain
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -22,8 +20,6 @@ Member = tuple[str, slice]
 MAX_KEYS = 16_384
 DEFAULT_DEPTH = Limits().json_depth
 
-_CONVERSATION_BYTES = range(4096, 2 << 20)
-_MAX_CONVERSATION_KEYS = 8191
 _STEPS_PER_MEMBER = 8
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _NEXT_KEY = re.compile(rb'[^"]*+"((?:[^"\\]++|\\.)*+)"\s*+:\s*+')
@@ -54,23 +50,30 @@ class _Keys:
 _keys = _Keys()
 _Object = dict[_Key, msgspec.Raw]
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_decode_messages = msgspec.json.Decoder(list[Annotated[dict[str, msgspec.Raw], msgspec.Meta(min_length=1)]]).decode
 _decode_object = msgspec.json.Decoder(_Object, dec_hook=_keys.make).decode
 _decode_objects = msgspec.json.Decoder(list[Annotated[_Object, msgspec.Meta(min_length=1)]], dec_hook=_keys.make).decode
 
 
 def read_object(body: bytes, max_depth: int = DEFAULT_DEPTH) -> Fields:
     """The top-level fields, undecoded. Of a repeated key, the last."""
+    fields = read_fields(body, max_depth)
+    check_depth(body, fields.values(), max_depth)
+    return fields
+
+
+def read_fields(body: bytes, max_depth: int) -> Fields:
+    """`read_object`, for a caller that will call `check_depth` itself."""
     fields = _read_short_strict_object(body)
     if fields is None:
         view = memoryview(body)
         fields = {name: msgspec.Raw(view[span]) for name, span in members(body, max_depth=max_depth)}
-    if punctuation.could_nest_beyond(body, max_depth):
-        nested: list[bytes | msgspec.Raw] = list(_containers(fields.values()))
-        if not punctuation.more_than(_MAX_CONVERSATION_KEYS, body, b":"):
-            nested = list(map(_without_text, nested))
-        punctuation.check_depth(b"[%b]" % b"".join(nested), max_depth)
     return fields
+
+
+def check_depth(body: bytes, values: Iterable[msgspec.Raw], max_depth: int) -> None:
+    """Refuses a body if one of the given top-level values takes it past the limit."""
+    if len(body) > 2 * max_depth and (nested := _containers(values)):
+        punctuation.check_depth(b"[%b]" % b"".join(nested), max_depth)
 
 
 def members(text: bytes, span: slice = slice(0, None), max_depth: int = DEFAULT_DEPTH) -> list[Member]:
@@ -118,15 +121,6 @@ def _read_short_strict_object(body: bytes) -> Fields | None:
 
 def _containers(values: Iterable[msgspec.Raw]) -> list[msgspec.Raw]:
     return [value for value in values if memoryview(value)[0] in b"[{"]
-
-
-def _without_text(value: bytes | msgspec.Raw) -> bytes | msgspec.Raw:
-    """Something that nests as deeply. Most of a conversation is strings, which the decoder skips fastest."""
-    if len(value) in _CONVERSATION_BYTES:
-        with contextlib.suppress(ValueError, RecursionError):
-            if messages := _decode_messages(value):
-                return b"[[%b]]" % b"".join(_containers(chain.from_iterable(map(dict.values, messages))))
-    return value
 
 
 def _decode(decode: Callable[[Any], T], text: memoryview, max_depth: int) -> T:

@@ -2,16 +2,42 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 import epp
+from epp.experimental import ResponseFilter
 
 # Inside a JSON string the quotes would be escaped, so generated text cannot match these patterns.
 _USAGE = re.compile(rb'"usage"\s{0,8}:\s{0,8}(?=\{)')
 _USAGE_KEY_BYTES = 24
 _MAX_USAGE_BYTES = 4096
+_ANTHROPIC_CACHE_COUNTS = ("cache_read_input_tokens", "cache_creation_input_tokens")
 _NO_USAGE = epp.Usage()
 _decoder = json.JSONDecoder()
+_ID = re.compile(rb'"id"\s{0,8}:\s{0,8}"([^"\\]{1,512})"')
+_OPENING_BYTES = 4096
+
+ON_ID: epp.Slot[Callable[[epp.Response, str], None]] = epp.Slot()
+"""Set on a request by a plugin that wants its response's id, as soon as that passes."""
+
+
+class IdReader:
+    """Servers put an object's own id first, ahead of those of its parts."""
+
+    def __init__(self, found: Callable[[str], None], inner: ResponseFilter) -> None:
+        self._found = found
+        self._inner = inner
+        self._opening: bytes | None = b""
+
+    def feed(self, chunk: bytes, last: bool) -> bytes:
+        if self._opening is not None:
+            opening = self._opening + chunk[:_OPENING_BYTES]
+            match = _ID.search(opening)
+            self._opening = None if match or len(opening) >= _OPENING_BYTES else opening
+            if match:
+                self._found(match[1].decode(errors="replace"))
+        return self._inner.feed(chunk, last)
 
 
 class UsageReader:
@@ -41,8 +67,11 @@ class UsageReader:
         details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
         cached = details.get("cached_tokens") if isinstance(details, dict) else usage.get("cache_read_input_tokens")
         known = self._response.usage or _NO_USAGE
+        prompt = _count(usage.get("prompt_tokens", usage.get("input_tokens")), None)
+        if prompt is not None and "prompt_tokens" not in usage:  # Anthropic's input leaves out what the cache did.
+            prompt += sum(_count(usage.get(name), 0) or 0 for name in _ANTHROPIC_CACHE_COUNTS)
         self._response.usage = epp.Usage(
-            prompt_tokens=_count(usage.get("prompt_tokens", usage.get("input_tokens")), known.prompt_tokens),
+            prompt_tokens=_count(prompt, known.prompt_tokens),
             output_tokens=_count(usage.get("completion_tokens", usage.get("output_tokens")), known.output_tokens),
             cached_tokens=_count(cached, known.cached_tokens),
         )

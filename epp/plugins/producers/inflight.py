@@ -53,7 +53,8 @@ class InFlightLoadProducer(ReadsPrefixes, Bookkeeper, ResponseStart):
         if self.params.add_estimated_output_tokens:
             caps = (request.max_tokens, self.params.max_estimated_output_tokens)
             expected = round(request.prompt_tokens * self.params.output_ratio)
-            self._charge(self._output_charges, placement, min([expected, *(cap for cap in caps if cap is not None)]))
+            each = min([expected, *(cap for cap in caps if cap is not None)])
+            self._charge(self._output_charges, placement, each * request.choices)
 
     def on_start(self, request: epp.Request, response: epp.Response) -> None:
         self._charge(self._prompt_charges, self._serving[request], 0)

@@ -82,6 +82,8 @@ class PlatformLimits(epp.Validator, Screener, Steerer):
         self._used: epp.Slot[set[Feature]] = epp.Slot(lambda request: {f for f in self._features if USES[f](request)})
 
     def validate(self, request: epp.Request) -> None:
+        if request.generates_text and _is_unreadable(request):
+            raise epp.Reject("the body must be JSON, plain or in gzip, to be checked against the servers' limits", 415)
         if self.context.endpoints:
             self.screen(request, self.context.endpoints)
         # While the pool is empty, only the limits that will bind any pod are certain.
@@ -114,6 +116,12 @@ class PlatformLimits(epp.Validator, Screener, Steerer):
                 asked = [f"{prompt} prompt tokens"] * bool(prompt) + [f"{output} output tokens"] * bool(output)
                 faults.append(_Fault(group, f"it needs {' and '.join(asked)}, but {fits}"))
         return faults
+
+
+def _is_unreadable(request: epp.Request) -> bool:
+    """The JSON parsers pass on a form, or an encoding that they do not know, unread."""
+    wrapped = "content-encoding" in request.headers or request.headers.get("content-type", "").startswith("multipart/")
+    return wrapped and request.protocol != "oip" and bool(request.body) and not request.raw_fields
 
 
 def _output_tokens(request: epp.Request) -> int:
