@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import epp
+from epp.plugins.prefix.corrections import Corrections
 from epp.plugins.prefix.tree import Cache, PrefixTree
 
 HISTORY_SECONDS = 600.0
@@ -41,6 +42,9 @@ class Mirrors:
     def __init__(self) -> None:
         self.tree: PrefixTree[epp.Endpoint] = PrefixTree()
         self.caches: epp.Slot[Cache[epp.Endpoint]] = epp.Slot(lambda endpoint: Cache(endpoint, 0))
+        self.reported_tokens: epp.Slot[int] = epp.Slot()
+        """Each endpoint's capacity, from the last scrape that had one."""
+        self.corrections = Corrections(self.tree)
         self.history: PrefixTree[None] = PrefixTree()
         """Recent prompts wherever they went, evicted or not."""
         self.history_cache = Cache(None, _HISTORY_BLOCKS, _HISTORY_PROMPTS)

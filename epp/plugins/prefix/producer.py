@@ -1,5 +1,6 @@
 """Guesses what each endpoint has cached from where earlier prompts were sent."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -21,6 +22,7 @@ from epp.experimental import (
     Shared,
     Stage,
 )
+from epp.plugins.prefix.hit_metrics import HitMetrics
 from epp.plugins.prefix.holders import Holders
 from epp.plugins.prefix.keys import block_digests
 from epp.plugins.prefix.mirror import HISTORY_SECONDS, Mirror, Mirrors
@@ -47,6 +49,8 @@ class _Lookup:
     source: tuple[bytes, str] | None
     """The prompt and model that the digests were made from. None once the request is placed, which fixes them."""
     digests: bytes
+    size: int
+    """Of the prompt, in bytes."""
     match: PrefixMatch | None = None
     version: int = -1
     serving: Lease[epp.Endpoint] | None = None
@@ -63,7 +67,7 @@ class ApproxPrefixCacheProducer(
 
     class Params(epp.Params):
         auto_tune: bool = True
-        """Take each endpoint's capacity from its metrics, where it reports one."""
+        """Take each endpoint's capacity from its metrics, or else learn it from the cache hits that it reports."""
         block_size_tokens: int = Field(16, ge=0)
         """Matching is in blocks of this many tokens, and of at least 64."""
         max_prefix_blocks_to_match: int = Field(2048, ge=0)
@@ -89,7 +93,27 @@ class ApproxPrefixCacheProducer(
         self._lookups: epp.Slot[_Lookup] = epp.Slot()
         self._leases: epp.Slot[Lease[epp.Endpoint]] = epp.Slot()
         self._updates: list[Any] = []
-        self._declare_metrics()
+        self._front: PrefixIndex = self
+        self._hits = HitMetrics(self)
+        self.context.metrics.gauge(
+            "llm_d_epp_prefix_indexer_size",
+            "Blocks in the index.",
+            lambda: [((self.name, self.type_name), self._size())],
+            ("plugin_name", "plugin_type"),
+            Legacy("inference_extension_prefix_indexer_size"),
+        )
+
+    def stand_behind(self, index: PrefixIndex) -> None:
+        """For the `setup` of an index that falls back to this one. Its matches are then those judged and reported."""
+        self._front = index
+
+    @property
+    def version(self) -> int:
+        """Changes whenever a match may."""
+        return self._tree.version
+
+    def digests(self, request: epp.Request) -> bytes:
+        return self._look_up(request).digests
 
     def match(self, request: epp.Request) -> PrefixMatch:
         lookup = self._look_up(request)
@@ -127,7 +151,7 @@ class ApproxPrefixCacheProducer(
         return self._mirrors.released_blocks * self._block_tokens
 
     def on_placed(self, request: epp.Request, placement: Placement) -> None:
-        match, lookup = self.match(request), self._lookups[request]
+        judged, match, lookup = self._front.match(request), self.match(request), self._lookups[request]
         if lookup.source and isinstance(match.held, Holders) and request.result:
             match.held.pin(chain.from_iterable(request.result.picks.values()))
         lookup.source = None
@@ -136,8 +160,7 @@ class ApproxPrefixCacheProducer(
         lease = self._leases[placement] = self._tree.lease(lookup.digests, self._cache(placement.endpoint))
         if placement.stage is Stage.SERVE:
             if lookup.serving is None:
-                self._hit_ratio.observe(match.ratio(placement.endpoint))
-                self._hit_bytes.observe(match.cached_tokens(placement.endpoint) * BYTES_PER_TOKEN)
+                self._hits.picked(judged, placement.endpoint)
             lookup.serving = lease
             if self._keeps_history and lookup.in_history is None:
                 lookup.in_history = self._mirrors.history.lease(lookup.digests, self._mirrors.history_cache)
@@ -145,7 +168,7 @@ class ApproxPrefixCacheProducer(
     def pre_request(self, request: epp.Request, result: epp.SchedulingResult) -> None:
         """`Prefer: if-available` asks to be served only by an endpoint that has some of the prompt cached."""
         conditional = "prefer" in request.headers and "if-available" in request.headers["prefer"].lower()
-        if conditional and result.endpoint not in self.match(request).held:
+        if conditional and result.endpoint not in self._front.match(request).held:
             raise epp.Reject("no decode worker has the requested KV cache", 412)
 
     def on_start(self, request: epp.Request, response: epp.Response) -> None:
@@ -155,10 +178,15 @@ class ApproxPrefixCacheProducer(
             self._share(lookup.serving, lookup.digests)
 
     def on_complete(self, request: epp.Request, response: epp.Response) -> None:
-        if (lookup := self._lookups.get(request)) and request.generates_text:
-            reported = response.usage and response.usage.output_tokens
+        lookup, usage = self._lookups.get(request), response.usage
+        if lookup is None or lookup.serving is None:
+            return
+        if request.generates_text:
             counted = response.chunks if response.is_event_stream else 0
-            lookup.answer_tokens = reported or counted or self.usual_answer_tokens
+            tokens = (usage and usage.output_tokens) or counted or self.usual_answer_tokens
+            lookup.answer_tokens = tokens * self._mirrors.corrections.scale
+        if usage and usage.prompt_tokens and response.outcome is Outcome.SUCCEEDED and lookup.serving.cache.capacity:
+            self._learn(request, response, usage.prompt_tokens, usage.cached_tokens)
 
     def on_released(self, request: epp.Request, placement: Placement, why: Outcome) -> None:
         if (lease := self._leases.pop(placement)) is None:
@@ -177,6 +205,7 @@ class ApproxPrefixCacheProducer(
     def on_endpoint_removed(self, endpoint: epp.Endpoint) -> None:
         self.on_cache_emptied(endpoint)
         self._mirrors.caches[endpoint].capacity = 0  # Requests that are still there will leave nothing.
+        self._hits.forget(endpoint)
 
     def on_cache_emptied(self, endpoint: epp.Endpoint) -> None:
         self._tree.forget(self._mirrors.caches[endpoint])
@@ -191,6 +220,18 @@ class ApproxPrefixCacheProducer(
                 lease = self._tree.lease(digests, self._cache(endpoints[address]))
                 self._tree.release(lease, self.context.now(), served=True)
 
+    def _learn(self, request: epp.Request, response: epp.Response, tokens: int, cached: int | None) -> None:
+        lookup, corrections, endpoint = self._lookups[request], self._mirrors.corrections, response.endpoint
+        plain = not request.has_media and request.choices == 1 and corrections.saw_prompt(lookup.size, tokens)
+        # After a prefill elsewhere, the report may be either pod's, or count all that was transferred.
+        if cached is None or any(response.result.stages.get(each) is Stage.PREFILL for each in response.result.picks):
+            return
+        self._hits.reported(self._front.match(request), endpoint, tokens, cached)
+        if plain and lookup.serving is not None:
+            blocks = lookup.size / BYTES_PER_TOKEN / self._block_tokens
+            engine_block = (endpoint.metrics and endpoint.metrics.block_size) or 0
+            corrections.saw_hit(lookup.serving, blocks, blocks * cached / tokens, blocks * engine_block / tokens)
+
     def _share(self, lease: Lease[epp.Endpoint], digests: bytes) -> None:
         if self.sharing and len(self._updates) < _MAX_UNSENT_UPDATES:
             self._updates.append((lease.cache.holder.address, digests))
@@ -199,7 +240,7 @@ class ApproxPrefixCacheProducer(
         lookup, source = self._lookups.get(request), (request.prompt, request.target_model)
         if lookup is None or (lookup.source and lookup.source != source):
             digests = block_digests(request, self._block_tokens * BYTES_PER_TOKEN, self._max_blocks)
-            lookup = self._lookups[request] = _Lookup(source, digests)
+            lookup = self._lookups[request] = _Lookup(source, digests, len(request.prompt))
         return lookup
 
     def _tokens_a_block(self, request: epp.Request) -> int:
@@ -214,26 +255,17 @@ class ApproxPrefixCacheProducer(
 
     def _cache(self, endpoint: epp.Endpoint) -> Cache[epp.Endpoint]:
         cache, metrics = self._mirrors.caches[endpoint], endpoint.metrics
-        if self.params.auto_tune and metrics is not None and metrics.block_count and metrics.block_size:
-            cache.capacity = metrics.block_count * metrics.block_size // self._block_tokens
-        elif not self.params.auto_tune or not cache.capacity:
-            cache.capacity = self.params.lru_capacity_per_server or 31250
+        corrections, configured = self._mirrors.corrections, self.params.lru_capacity_per_server or 31250
+        if metrics is not None and metrics.block_count and metrics.block_size:
+            self._mirrors.reported_tokens[endpoint] = metrics.block_count * metrics.block_size
+        if not self.params.auto_tune:
+            cache.capacity = configured
+        elif tokens := self._mirrors.reported_tokens.get(endpoint):
+            cache.capacity = max(1, int(tokens * corrections.scale / self._block_tokens))
+        else:
+            cache.capacity = math.ceil(min(configured, corrections.room(endpoint)))
         return cache
 
     def _size(self) -> int:
         caches = (self._mirrors.caches[endpoint] for endpoint in self.context.endpoints)
         return sum(cache.leased + cache.idle for cache in caches)
-
-    def _declare_metrics(self) -> None:
-        metrics, labels, values = self.context.metrics, ("plugin_name", "plugin_type"), (self.name, self.type_name)
-        new, old = "llm_d_epp_prefix_indexer_", "inference_extension_prefix_indexer_"
-        ratios, sizes = [tenth / 10 for tenth in range(11)], [0, *(2**power for power in range(4, 21))]
-        metrics.gauge(
-            f"{new}size", "Blocks in the index.", lambda: [(values, self._size())], labels, Legacy(f"{old}size")
-        )
-        self._hit_ratio = metrics.histogram(
-            f"{new}hit_ratio", "Share of the prompt that the pick holds.", ratios, labels, Legacy(f"{old}hit_ratio")
-        )[values]
-        self._hit_bytes = metrics.histogram(
-            f"{new}hit_bytes", "Bytes of the prompt that the pick holds.", sizes, labels, Legacy(f"{old}hit_bytes")
-        )[values]
