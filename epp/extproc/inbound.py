@@ -81,7 +81,7 @@ class Inbound:
         self._receive(None, True)
 
     def close(self) -> None:
-        if self._state is PAUSED:
+        if self._state is PAUSED or self._reading is not None:
             self._leave_backlog()
             self._processor.turns.leave(self._take_turn)
         self._state = CLOSED
@@ -214,7 +214,10 @@ class Inbound:
             then()
         else:
             self._reading = Pausable(job), then
-            self._read_on()
+            if self._processor.turns.may_start(self._take_turn, self.body.upload.held):
+                self._read_on()
+            else:
+                self._pause()
 
     def _is_quick_to_read(self) -> bool:
         """Whether no content could make it slow. A gRPC body may be compressed, or be thousands of tiny messages."""
@@ -232,6 +235,7 @@ class Inbound:
             self.body.upload.claim.take(reading.inflated_bytes)
         if is_done:
             self._reading = None
+            self._processor.turns.leave(self._take_turn)
             then()
         else:
             self._wait_for_turn()

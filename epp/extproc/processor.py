@@ -21,7 +21,7 @@ class Processor:
         self.budget = Budget(self._limits)
         self.diagnostics = GatewayDiagnostics()
         self.marks = Marks(self.options.replica_key)
-        self.turns = Turns()
+        self.turns = Turns(self._limits.buffered_bytes // 16)
         self.overload = Overload(
             self.options.max_pick_delay, self.turns, director.context, slow_to_accept=self.options.on_grpcio
         )

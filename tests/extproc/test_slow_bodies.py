@@ -140,6 +140,17 @@ async def test_a_fault_that_is_found_after_a_pause_is_refused():
     assert call.body("request_body") == strings(1)
 
 
+async def test_huge_bodies_are_read_a_few_at_a_time_and_hold_up_no_small_one():
+    picker, huge = processor(buffered_bytes=32 << 20), SLOW.replace(b"hi", b"a" * 1_500_000)
+    first, second, third = (Call(picker).request(huge) for _ in range(3))
+    small = Call(picker).request(SLOW)
+    await asyncio.sleep(0)
+    assert [bool(call.stream._inbound._reading[0]) for call in (first, second, third, small)] == [1, 0, 0, 1]
+    second.stream.closed()
+    await eventually(lambda: third.destination)
+    assert first.destination and small.destination and picker.budget.used == 0
+
+
 class Laborious(epp.Scorer):
     def score(self, request, endpoints):
         give_way(10**9)
