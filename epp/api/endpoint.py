@@ -90,7 +90,7 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-ASSUMED_CONCURRENCY = 100
+_ASSUMED_CONCURRENCY = 100
 
 
 class Health(IntEnum):
@@ -163,7 +163,7 @@ class Endpoint:
     loading_models: frozenset[str] = frozenset()
     """Experimental: the models that the server is still loading."""
 
-    _concurrency: float = field(default=ASSUMED_CONCURRENCY, repr=False)
+    _concurrency: float | None = field(default=None, repr=False)
     _queue_seen_at: float = field(default=-math.inf, repr=False)
     _in_flight_at_scrape: int = field(default=0, repr=False)
     _slots: dict[Any, Any] = field(default_factory=dict, repr=False)
@@ -194,12 +194,14 @@ class Endpoint:
         """Experimental: like `waiting`, but what was booked since the scrape counts only past what the server can run.
 
         It can run as many requests as it did when it last had a queue. If it has had none lately, it is taken to run
-        100, or the most that it has been seen to.
+        100, or a quarter more than it is running.
         """
         metrics = self.metrics
         if metrics is None or metrics.waiting is None or metrics.waiting:
             return self.waiting
-        return max(0.0, (metrics.running or 0) + self.booked_since_scrape - self._concurrency)
+        running = metrics.running or 0
+        can_run = max(_ASSUMED_CONCURRENCY, 1.25 * running) if self._concurrency is None else self._concurrency
+        return max(0.0, running + self.booked_since_scrape - can_run)
 
     @property
     def load(self) -> float:

@@ -3,15 +3,18 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from operator import add
 from typing import Generic, TypeVar
 
-OVERFLOW = "other"
+from epp.api.client_labels import MAX_VALUE_LENGTH as MAX_VALUE_LENGTH
+from epp.api.client_labels import OVERFLOW as OVERFLOW
+from epp.api.client_labels import ClientLabels
+
 MAX_SERIES = 5000
-MAX_CLIENT_VALUES = 1000
-MAX_VALUE_LENGTH = 200
 
 LabelValues = tuple[str, ...]
-S = TypeVar("S")
+S = TypeVar("S", "Count", "Distribution")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,9 @@ class Count:
     def add(self, amount: float = 1) -> None:
         self.value += amount
 
+    def absorb(self, other: "Count") -> None:
+        self.value += other.value
+
 
 class Distribution:
     __slots__ = ("bounds", "counts", "total")
@@ -45,6 +51,10 @@ class Distribution:
         self.counts[bisect_left(self.bounds, value)] += 1
         self.total += value
 
+    def absorb(self, other: "Distribution") -> None:
+        self.counts[:] = map(add, self.counts, other.counts)
+        self.total += other.total
+
 
 @dataclass(eq=False, slots=True)
 class Family(Generic[S]):
@@ -56,6 +66,7 @@ class Family(Generic[S]):
     labels: Sequence[str]
     legacy: Legacy | None
     new_series: Callable[[], S]
+    client_labels: ClientLabels
     series: dict[LabelValues, S] = field(default_factory=dict)
 
     def __getitem__(self, values: LabelValues) -> S:
@@ -64,7 +75,12 @@ class Family(Generic[S]):
             if len(self.series) >= MAX_SERIES:
                 values = (OVERFLOW,) * len(values)
             series = self.series.setdefault(values, self.new_series())
+            self.client_labels.on_forgotten(self.labels, values, partial(self._merge_into_other, values))
         return series
+
+    def _merge_into_other(self, values: LabelValues) -> None:
+        if (series := self.series.pop(values, None)) is not None:
+            self[self.client_labels.without_forgotten(self.labels, values)].absorb(series)
 
 
 @dataclass(eq=False, slots=True)
@@ -85,16 +101,15 @@ class MetricSet:
         self.counters: dict[str, Family[Count]] = {}
         self.histograms: dict[str, Family[Distribution]] = {}
         self.gauges: dict[str, Gauge] = {}
-        self._client_values: dict[str, set[str]] = {}
-        self._most_values: dict[str, int] = {}
+        self._client_labels = ClientLabels()
 
     def counter(self, name: str, help: str, labels: Sequence[str] = (), legacy: Legacy | None = None) -> Family[Count]:
-        return self.counters.setdefault(name, Family("counter", name, help, labels, legacy, Count))
+        return self.counters.setdefault(name, Family("counter", name, help, labels, legacy, Count, self._client_labels))
 
     def histogram(
         self, name: str, help: str, bounds: Sequence[float], labels: Sequence[str] = (), legacy: Legacy | None = None
     ) -> Family[Distribution]:
-        family = Family("histogram", name, help, labels, legacy, lambda: Distribution(bounds))
+        family = Family("histogram", name, help, labels, legacy, lambda: Distribution(bounds), self._client_labels)
         return self.histograms.setdefault(name, family)
 
     def gauge(
@@ -109,16 +124,11 @@ class MetricSet:
 
     def limit_values(self, kind: str, most: int) -> None:
         """Sets how many values of this kind `capped` lets through."""
-        self._most_values[kind] = most
+        self._client_labels.limits[kind] = most
 
     def capped(self, kind: str, value: str) -> str:
         """A label value that a client chose, such as a `model` or a `tenant`, or `other` once there are too many."""
-        seen = self._client_values.setdefault(kind, set())
-        if value not in seen:
-            if len(seen) >= self._most_values.get(kind, MAX_CLIENT_VALUES) or len(value) > MAX_VALUE_LENGTH:
-                return OVERFLOW
-            seen.add(value)
-        return value
+        return self._client_labels.capped(kind, value)
 
 
 class MetricScope(MetricSet):

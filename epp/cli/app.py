@@ -35,6 +35,7 @@ from epp.extproc.tls import Tls
 from epp.extproc.transport import Listener, Server
 from epp.requestcontrol.pipeline import Pipeline
 from epp.requestcontrol.plugin_set import PluginSet
+from epp.requestcontrol.trust import HeaderTrust
 from epp.state.objectives import Objectives
 from epp.state.pool import Pool
 from epp.telemetry import logs
@@ -64,6 +65,7 @@ class App:
         self._reloader = Reloader(flags, self._config_jobs)
         config = load_config(flags, self.context.limits)
         self.director = build_director(config, self.pool, self.context, self.objectives)
+        self.director.trust = HeaderTrust(flags.trust_client_headers, flags.gateway_headers)
         log_notices(config)
         options = Options(
             response_bodies=flags.response_bodies,

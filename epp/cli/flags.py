@@ -11,6 +11,7 @@ from epp.api.errors import SetupError
 from epp.api.limits import Limits
 from epp.api.units import parse_duration, parse_quantity
 from epp.cli.memory import container_limit
+from epp.requestcontrol.trust import parse_gateway_headers
 
 TRANSPORTS = ("direct", "grpcio")
 _TRUE, _FALSE = ("1", "t", "true"), ("0", "f", "false")
@@ -54,6 +55,7 @@ def path(text: str) -> Path | None:
 
 duration = _checked(parse_duration)
 size = _checked(parse_quantity)
+gateway_headers = _checked(parse_gateway_headers)
 
 
 def _above_zero(parse: Callable[[str], float]) -> Callable[[str], Any]:
@@ -145,6 +147,8 @@ def build_parser(introduction: str = "") -> argparse.ArgumentParser:
     add = group("security")
     add("--model-management", boolean, True, "false refuses calls that load or unload a model or an adapter")
     add("--secure-serving", boolean, True, "TLS on the ext-proc port")
+    add("--trust-client-headers", boolean, True, "false ignores a client's priority, tenant, SLO, rewrite and probe")
+    add("--gateway-headers", gateway_headers, {}, "SETTING=HEADER,... that the gateway sets, as in tenant=x-client-id")
     add("--cert-path", path, None, "a folder with tls.crt and tls.key; otherwise a self-signed certificate")
     add("--client-ca-file", path, None, "require client certificates from this CA on the ext-proc port")
     add("--enable-cert-reload", boolean, False, "follow changes to --cert-path and --client-ca-file")

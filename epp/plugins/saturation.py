@@ -6,17 +6,17 @@ from typing import Literal
 from pydantic import Field
 
 import epp
-from epp.experimental import Admitter, Duration, ReadsMetrics, SaturationDetector
+from epp.experimental import Admitter, Duration, PoolObserver, ReadsMetrics, SaturationDetector
 from epp.plugins.producers.inflight import InFlightLoadProducer
 
 ASSUMED_CAPACITY = 100
 """Requests that fill an endpoint whose queue cannot be read, unless it has been seen to run more."""
 
 
-class ReadsUtilization(ReadsMetrics, epp.Plugin):
+class ReadsUtilization(ReadsMetrics, PoolObserver):
     class Params(epp.Params):
         queue_depth_threshold: int = Field(5, gt=0)
-        """The queue at which an endpoint is full. Requests booked since the last scrape count as queued."""
+        """The queue at which an endpoint is full. What was just booked counts too, past what the server can run."""
         kv_cache_util_threshold: float = Field(0.8, gt=0, le=1)
         """The KV-cache use at which an endpoint is full."""
 
@@ -24,7 +24,15 @@ class ReadsUtilization(ReadsMetrics, epp.Plugin):
 
     def setup(self) -> None:
         self.full_at_queue = self.params.queue_depth_threshold
-        self._capacity = epp.Slot[float](lambda _: ASSUMED_CAPACITY)
+        self._capacity = self.context.keep((self.name, "capacity"), lambda: epp.Slot[float](lambda _: ASSUMED_CAPACITY))
+
+    def on_scraped(self, endpoint: epp.Endpoint) -> None:
+        if (metrics := endpoint.metrics) is not None and metrics.waiting is not None:
+            capacity = (metrics.running or 0) + self.params.queue_depth_threshold
+            self._capacity[endpoint] = max(capacity, self._capacity[endpoint])
+
+    def on_endpoint_removed(self, endpoint: epp.Endpoint) -> None:
+        """Its capacity goes with it."""
 
     def fresh_metrics(self, endpoint: epp.Endpoint) -> epp.ServerMetrics | None:
         return endpoint.metrics
@@ -36,9 +44,7 @@ class ReadsUtilization(ReadsMetrics, epp.Plugin):
         if metrics.waiting is None:
             queue = endpoint.in_flight / self._capacity[endpoint]
         else:
-            queue = (metrics.waiting + endpoint.booked_since_scrape) / params.queue_depth_threshold
-            if (capacity := (metrics.running or 0) + params.queue_depth_threshold) > ASSUMED_CAPACITY:
-                self._capacity[endpoint] = max(capacity, self._capacity[endpoint])
+            queue = endpoint.queued / params.queue_depth_threshold
         return max(queue, (metrics.kv_cache_usage or 0) / params.kv_cache_util_threshold)
 
     def saturation(self, endpoints: Sequence[epp.Endpoint]) -> float:

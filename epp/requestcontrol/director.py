@@ -21,11 +21,13 @@ from epp.requestcontrol.bookings import Bookings
 from epp.requestcontrol.exchange import Exchange, Observer
 from epp.requestcontrol.flowcontrol.controller import FlowController
 from epp.requestcontrol.headers import ROUTING
+from epp.requestcontrol.labels import LabelKeeper
 from epp.requestcontrol.pipeline import Pipeline
 from epp.requestcontrol.plugin_set import PluginSet
 from epp.requestcontrol.resolution import Resolver, may_do_inference
 from epp.requestcontrol.responses import Responses
 from epp.requestcontrol.shadow import Shadow
+from epp.requestcontrol.trust import HeaderTrust
 from epp.scheduling.hooks import CRASHES, Hooks
 from epp.scheduling.record import Record
 from epp.scheduling.scheduler import Scheduler
@@ -46,6 +48,8 @@ class Director:
         self.observers: list[Observer] = []
         self.queue: FlowController | None = None
         self.shadow: Shadow | None = None
+        self.trust = HeaderTrust()
+        self._labels = LabelKeeper(context.metrics)
         self._bookings = Bookings(pool, context.now)
         self.responses = Responses(pool, self._bookings, context.now)
         pool.on_removed.append(self._forget)
@@ -95,6 +99,7 @@ class Director:
             request.set_header("x-request-id", request.id)
         for name in ROUTING.intersection(headers):
             request.remove_header(name)
+        self.trust.apply(request)
         exchange = Exchange(request, pipeline.parser_for(request), pipeline, pipeline.plugins.for_protocol(""))
         pipeline.hold()
         return exchange
@@ -123,6 +128,8 @@ class Director:
     def dispatch(self, exchange: Exchange) -> asyncio.Task[None] | None:
         """Picks an endpoint or raises `Reject`. If the request has to wait, returns a task that does the same."""
         request, hooks, queue = exchange.request, exchange.pipeline.hooks, self._queue_for(exchange.request)
+        if not request.dry_run:
+            self._labels.hold(request)
         if self.queue is None and request.does_inference:
             self.admission.shed(request)
         preparers = [p for p in exchange.plugins.preparers if hooks.optional("DataProducer", p, p.wants, request)]
@@ -184,6 +191,7 @@ class Director:
         if not exchange.request.dry_run:
             for observer in self.observers:
                 observer.on_closed(exchange)
+            self._labels.settle(exchange.request, exchange.response)
 
     def _start(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline

@@ -1,1 +1,1 @@
-"""What the picker knows: the pool, objectives and booked load. Internal: nothing here is a public API."""
+"""What the picker knows: the pool and its objectives. Internal: nothing here is a public API."""

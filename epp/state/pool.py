@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from epp.api.endpoint import Endpoint, Health, ModelInfo, ServerMetrics
 from epp.api.slot import Slot
 
+_QUEUE_MEMORY_SECONDS = 10.0
 _HEALTH_REPORTS: Slot[dict[str, Health]] = Slot(lambda _: {})
 
 
@@ -67,6 +68,7 @@ class Pool:
         endpoint.metrics = metrics
         endpoint.scraped_at = now
         endpoint._in_flight_at_scrape = endpoint.in_flight
+        _note_concurrency(endpoint, metrics, now)
         self._scraped(endpoint)
 
     def expire_metrics(self, endpoint: Endpoint) -> None:
@@ -114,3 +116,12 @@ class Pool:
     def _sort_by_health(self) -> None:
         healthy = tuple(endpoint for endpoint in self.endpoints if not endpoint.health)
         self.healthy = self.endpoints if len(healthy) == len(self.endpoints) else healthy
+
+
+def _note_concurrency(endpoint: Endpoint, metrics: ServerMetrics, now: float) -> None:
+    """No server says how many requests it can run, but one that has a queue is running about that many."""
+    if metrics.waiting:
+        endpoint._concurrency, endpoint._queue_seen_at = metrics.running or 0, now
+    elif endpoint._concurrency is not None:
+        is_recent = now - endpoint._queue_seen_at <= _QUEUE_MEMORY_SECONDS
+        endpoint._concurrency = max(endpoint._concurrency, metrics.running or 0) if is_recent else None

@@ -1,8 +1,10 @@
 import asyncio
 import itertools
+import json
 
 from aiohttp import web
 
+from tests.harness.envoy import ENVOY_GATEWAY
 from tests.harness.processes import eventually
 
 CONFIG = """
@@ -10,6 +12,14 @@ plugins:
 - {type: active-request-scorer}
 - {type: outlier-ejection, parameters: {probeInterval: 10ms, recoveryTime: 100ms}}
 """
+SPLIT = f"""{CONFIG}
+- {{type: always-disagg-pd-decider}}
+- {{type: disagg-profile-handler, parameters: {{deciders: {{prefill: always-disagg-pd-decider}}}}}}
+schedulingProfiles:
+- {{name: prefill, plugins: [{{pluginRef: prefill-filter}}, {{pluginRef: active-request-scorer}}]}}
+- {{name: decode, plugins: [{{pluginRef: decode-filter}}, {{pluginRef: active-request-scorer}}]}}
+"""
+_NUMBERS = itertools.count()
 
 
 async def test_a_failing_pod_is_ejected_and_returns_but_a_bad_client_ejects_none(stack):
@@ -28,9 +38,6 @@ async def test_a_failing_pod_is_ejected_and_returns_but_a_bad_client_ejects_none
     async def fussy(request):
         return web.Response(status=500 if b"bad" in await request.read() else 200)
 
-    async def broken(request):
-        return web.Response(status=500)
-
     async def ejections():
         await send(20)
         return picker.metric("epp_endpoint_ejected")
@@ -40,7 +47,7 @@ async def test_a_failing_pod_is_ejected_and_returns_but_a_bad_client_ejects_none
 
     for backend in backends:
         backend.handler = fussy
-    sick.handler = broken
+    sick.handler = fail
     assert await eventually(ejections) == 1
     assert await send(200) < 0.05
     sick.handler = fussy
@@ -48,3 +55,92 @@ async def test_a_failing_pod_is_ejected_and_returns_but_a_bad_client_ejects_none
 
     await send(300, bad_every=2)
     assert picker.log.count("ejecting") == 1
+
+
+async def share_that_fails(client, count, **fields):
+    """Sends ten at a time, each with a prompt of its own."""
+    failed = 0
+    for _ in range(count // 10):
+        bodies = [{"prompt": f"{next(_NUMBERS)} " * 100, **fields} for _ in range(10)]
+        answers = await asyncio.gather(*(client.post("/v1/completions", json=body) for body in bodies))
+        failed += sum(answer.status_code != 200 or '"error"' in answer.text for answer in answers)
+    return failed / count
+
+
+async def until_none_is_ejected(picker, client, **fields):
+    async def healed():
+        return await share_that_fails(client, 40, **fields) == 0 and not picker.metric("epp_endpoint_ejected")
+
+    await eventually(healed)
+
+
+async def fail(request):
+    return web.Response(status=500)
+
+
+async def test_half_of_a_large_pool_fails_at_once_under_the_default_policy(stack):
+    backends = await stack.backends(40)
+    for backend in backends[:20]:
+        backend.handler = fail
+    picker, client = await stack.gateway(backends)
+    await share_that_fails(client, 400)
+    assert await share_that_fails(client, 400) < 0.1
+    assert picker.metric("epp_endpoint_ejected") <= 20
+
+
+async def test_error_events_cost_a_pod_its_traffic_even_with_response_bodies_off(stack):
+    sick, *_ = backends = await stack.backends(4)
+    flags = ("--response-bodies=false",)
+    picker, client = await stack.gateway(backends, *flags, config=CONFIG, wiring=ENVOY_GATEWAY)
+
+    def streams(event, seconds):
+        async def handler(request):
+            response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+            await response.prepare(request)
+            await response.write(event)
+            await asyncio.sleep(seconds)  # The time that it takes to generate.
+            return response
+
+        return handler
+
+    for backend in backends:
+        backend.handler = working = streams(b"data: {}\n\n", 0.25)
+    sick.handler = streams(b'data: {"error": {"message": "out of memory"}}\n\n', 0)
+
+    async def ejected():
+        await share_that_fails(client, 20, stream=True)
+        return picker.metric("epp_endpoint_ejected")
+
+    assert await eventually(ejected) == 1
+    assert await share_that_fails(client, 100, stream=True) < 0.05
+    sick.handler = working
+    await until_none_is_ejected(picker, client, stream=True)
+
+
+async def test_a_failing_prefill_pod_loses_its_traffic_and_comes_back(stack, tmp_path):
+    backends, broken = await stack.backends(4), set()
+    roles = ["prefill", "prefill", "decode", "decode"]
+    listed = [
+        {"name": f"pod-{n}", "address": each.host, "port": each.port, "labels": {"llm-d.ai/role": roles[n]}}
+        for n, each in enumerate(backends)
+    ]
+    (tmp_path / "endpoints.json").write_text(json.dumps({"endpoints": listed}))
+
+    async def sidecar(request):
+        return web.Response(status=500 if request.headers["x-prefiller-host-port"] in broken else 200)
+
+    for backend in backends:
+        backend.handler = sidecar
+    picker = stack.picker(f"--endpoints-file={tmp_path}/endpoints.json", config=SPLIT)
+    client = await stack.client(stack.envoy(picker))
+    broken.add(backends[0].address)
+
+    async def ejected():
+        await share_that_fails(client, 40)
+        return picker.metric("epp_endpoint_ejected", endpoint_name="pod-0")
+
+    await eventually(ejected)
+    assert await share_that_fails(client, 200) < 0.05
+    assert picker.log.count("ejecting") == 1
+    broken.clear()
+    await until_none_is_ejected(picker, client)

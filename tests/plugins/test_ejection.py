@@ -181,3 +181,107 @@ def test_a_probe_that_is_an_endless_grpc_stream_does_not_keep_a_pod_out():
     assert probe.response.endpoint.ejected
     traffic.run(60, sick(), gap=1)
     assert not traffic.ejected
+
+
+@pytest.mark.parametrize(
+    ("config", "pods", "failing"), [(None, 40, 20), (STICKY, 40, 20), (LEAST_LOADED, 40, 35), (None, 8, 6)]
+)
+def test_however_many_pods_fail_at_once_their_traffic_soon_goes_to_the_rest(config, pods, failing):
+    traffic, dead = Traffic(config, pods), {f"pod-{number}" for number in range(failing)}
+    traffic.run(100, sick())
+    traffic.run(400, sick(*dead))
+    served = traffic.run(400, sick(*dead))
+    assert sum(served[pod] for pod in dead) < (0.1 if failing <= 20 else 0.25)
+    assert traffic.ever_ejected == dead
+    traffic.run(700, sick(), gap=0.1)
+    assert not traffic.ejected
+
+
+@pytest.mark.parametrize("bad_share", [0.3, 0.9])
+def test_a_bad_client_ejects_nothing_in_a_large_pool_either(bad_share):
+    traffic = Traffic(STICKY, 40)
+    served = traffic.run(3000, lambda pod, bad: FAILS_FAST if bad else HEALTHY, bad_share)
+    assert traffic.ever_ejected == set() and len(served) == 40
+
+
+SPLIT = """
+plugins:
+- {type: active-request-scorer}
+- {type: prefix-based-pd-decider, parameters: {nonCachedTokens: 50}}
+- {type: disagg-profile-handler, parameters: {deciders: {prefill: prefix-based-pd-decider}}}
+schedulingProfiles:
+- {name: prefill, plugins: [{pluginRef: prefill-filter}, {pluginRef: active-request-scorer}]}
+- {name: decode, plugins: [{pluginRef: decode-filter}, {pluginRef: active-request-scorer}]}
+"""
+
+
+def split_traffic(prefill_pods):
+    pods = make_endpoints(prefill_pods + 3)
+    for number, pod in enumerate(pods):
+        pod.labels = {"llm-d.ai/role": "prefill" if number < prefill_pods else "decode"}
+    return Traffic(SPLIT, pods)
+
+
+def send_long_and_short(traffic, requests, fails):
+    """`fails(prefill_pod, is_long)` decides each request. Returns the share that failed."""
+    failures = 0
+    for _ in range(requests):
+        traffic.advance(traffic.now + 0.05)
+        is_long = traffic.random.random() < 0.6
+        exchange = route(traffic.director, {"prompt": str(traffic.random.random()) * (30 if is_long else 1)})
+        picks = exchange.response.result.picks
+        failed = fails(picks["prefill"][0].name if "prefill" in picks else None, is_long)
+        status, delay = FAILS_FAST if failed else HEALTHY
+        heapq.heappush(traffic.due, (traffic.now + delay, next(traffic.order), exchange, status))
+        traffic.ever_ejected |= traffic.ejected
+        failures += failed
+    return failures / requests
+
+
+@pytest.mark.parametrize("prefill_pods", [1, 3])
+def test_a_failing_prefill_pod_is_ejected_in_place_of_the_decode_pods_and_returns(prefill_pods):
+    traffic = split_traffic(prefill_pods)
+    send_long_and_short(traffic, 400, lambda pod, _: pod == "pod-0")
+    assert send_long_and_short(traffic, 600, lambda pod, _: pod == "pod-0") < 0.05
+    assert traffic.ever_ejected == {"pod-0"}
+    send_long_and_short(traffic, 800, lambda *_: False)
+    assert not traffic.ejected
+
+
+@pytest.mark.parametrize("prefill_pods", [1, 3])
+def test_a_client_whose_long_prompts_all_fail_ejects_no_prefill_pod(prefill_pods):
+    traffic = split_traffic(prefill_pods)
+    send_long_and_short(traffic, 2000, lambda _, is_long: is_long)
+    assert traffic.ever_ejected == set()
+
+
+@pytest.mark.parametrize("bodies_on", [True, False])
+def test_a_pod_whose_streams_open_with_an_error_event_is_ejected_and_returns(bodies_on):
+    traffic = Traffic(pods=8)
+    director, streams = traffic.director, []
+
+    def run(requests, is_sick):
+        served = read = 0
+        for _ in range(requests):
+            traffic.now += 0.05
+            while streams and streams[0][0] <= traffic.now:
+                director.close(streams.pop(0)[1])
+            exchange = route(director, {"prompt": str(traffic.now), "stream": True})
+            is_read = bodies_on or director.responses.needs_chunks(exchange)
+            headers = {":status": "200", "content-type": "text/event-stream"}
+            director.responses.headers(exchange, headers, bodies_on=is_read)
+            fails = is_sick and exchange.response.endpoint.name == "pod-0"
+            if is_read:
+                director.responses.chunk(exchange, b'data: {"error": {}}\n\n' if fails else b"data: {}\n\n", False)
+            if fails:
+                director.close(exchange)
+            else:
+                streams.append((traffic.now + 2, exchange))
+            served, read = served + fails, read + is_read
+        return served / requests, read / requests
+
+    run(300, is_sick=True)
+    failed, read = run(600, is_sick=True)
+    assert traffic.ejected == {"pod-0"} and failed < 0.05 and (bodies_on or read < 0.05)
+    run(800, is_sick=False)
+    assert not traffic.ejected

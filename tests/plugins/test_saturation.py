@@ -30,6 +30,7 @@ def test_without_a_queue_to_read_the_in_flight_count_decides(in_flight, expected
 
 def test_a_large_server_does_not_turn_saturated_by_going_stale():
     detector, endpoint = make_plugin(UtilizationDetector), scraped(waiting=0, running=245, in_flight=245)
+    detector.on_scraped(endpoint)
     assert detector.saturation([endpoint]) == 0
     endpoint.metrics = None
     assert detector.saturation([endpoint]) == 245 / 250

@@ -1,5 +1,6 @@
 import pytest
 
+import epp
 from epp import Reject
 from epp.state.objectives import Objectives
 from epp.testing import make_endpoint
@@ -71,3 +72,31 @@ def test_an_ejected_pod_is_no_capacity_unless_all_are_ejected():
     assert director.admission.saturation() == 1
     working.ejected = True
     assert director.admission.saturation() == 0.5
+
+
+@pytest.mark.parametrize("config", [None, "utilization-filter", "probabilistic-admitter"])
+def test_idle_pods_shed_none_of_a_burst(config):
+    parameters = "{conditions: [{metric: waiting-queue, maxValue: 2}]}" if config == "utilization-filter" else "{}"
+    director = burst_pool(config and f"plugins: [{{type: queue-scorer}}, {{type: {config}, parameters: {parameters}}}]")
+    for _ in range(60):
+        route(director, headers=SHEDDABLE)
+    assert [endpoint.in_flight for endpoint in director.pool.endpoints] == [20, 20, 20]
+
+
+def test_what_was_just_booked_is_a_queue_past_what_the_pod_ran_when_it_last_had_one():
+    director = burst_pool(None, 1)
+    (pod,) = director.pool.endpoints
+    director.pool.record_metrics(pod, epp.ServerMetrics(running=8, waiting=3), 1)
+    director.pool.record_metrics(pod, epp.ServerMetrics(running=2, waiting=0), 2)
+    for _ in range(6 + 5):
+        route(director, headers=SHEDDABLE)
+    assert (pod.queued, refusal_of(director, SHEDDABLE)) == (5, (429, "rejected-saturated", 1))
+
+
+def burst_pool(config, pods=3):
+    objectives = Objectives()
+    objectives.priorities = dict.fromkeys(SHEDDABLE.values(), -1)
+    director = make_director(config, pods, objectives, now=lambda: 2.0)
+    for endpoint in director.pool.endpoints:
+        director.pool.record_metrics(endpoint, epp.ServerMetrics(running=0, waiting=0, kv_cache_usage=0), 0)
+    return director

@@ -4,7 +4,7 @@ import logging
 import pytest
 
 from epp import Reject, ServerMetrics
-from epp.api.metrics import MAX_CLIENT_VALUES
+from epp.api.client_labels import MAX_VALUES as MAX_CLIENT_VALUES
 from epp.requestcontrol.labels import MAX_LABEL_SETS
 from epp.telemetry.history import reference
 from tests.harness.inprocess import make_director, route
@@ -135,7 +135,9 @@ async def test_a_departed_pod_leaves_no_series(director):
 async def test_clients_cannot_make_series_without_end(director, models, tenants, cap):
     for number in range(10_000):
         headers = {"x-llm-d-inference-fairness-id": f"tenant-{number % tenants}"}
-        director.close(route(director, {"model": f"model-{number % models}", "prompt": ""}, headers=headers))
+        exchange = route(director, {"model": f"model-{number % models}", "prompt": ""}, headers=headers)
+        director.responses.headers(exchange, {":status": "200"})
+        director.close(exchange)
     metrics = director.context.metrics
     totals = metrics.counters["llm_d_epp_request_total"].series
     assert len(totals) == cap + 1

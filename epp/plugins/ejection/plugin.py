@@ -141,7 +141,7 @@ class OutlierEjection(Prober, Steerer, Bookkeeper, ResponseStart, epp.ResponseCo
 
     def _note_stream(self, response: epp.Response, now: float) -> None:
         """With bodies off, all that shows of an error event is a stream that ends far sooner than others."""
-        monitor, seconds = self._monitor, now - response.routed_at
+        monitor, seconds = self._monitor, now - (response.headers_at or now)
         record = monitor.records[response.endpoint]
         if response.error_event:
             record.streams_to_read = HISTORY_LENGTH

@@ -8,6 +8,7 @@ from epp.plugins.ejection.trial import Trial
 
 HISTORY_LENGTH = 16
 _SUSPICIOUS_FAILURES = 4
+_SUSPICIOUS_RUN = 0b111
 _PROBES_TO_RETURN = 3
 _RETRIAL_SECONDS = 10.0
 LONGEST_WAIT_SECONDS = 30.0
@@ -37,7 +38,7 @@ class HealthRecord:
 
     @property
     def fails_often(self) -> bool:
-        return self.history.bit_count() >= _SUSPICIOUS_FAILURES
+        return self.history.bit_count() >= _SUSPICIOUS_FAILURES or self.history & _SUSPICIOUS_RUN == _SUSPICIOUS_RUN
 
     def add(self, failed: bool, stage: Stage, now: float) -> None:
         self.history = (self.history << 1 | failed) & ((1 << HISTORY_LENGTH) - 1)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from epp.experimental import Stage
 
 SIGNIFICANT_G = 24.0
-"""The G statistic that ejects. By chance alone it is passed less than once in a million tries."""
+"""The G statistic that ejects. By chance alone it is passed a few times in a million tries."""
 FEWEST_SAMPLES = 5
 MOST_SAMPLES = 30
 
@@ -52,12 +52,13 @@ class Trial:
 
 def _fails_more(suspect: Arm, others: Arm) -> bool | None:
     samples = min(suspect.total, others.total)
-    if samples < FEWEST_SAMPLES:
+    if not samples:
         return None
     if suspect.rate > others.rate:
         pooled = Arm(suspect.failed + others.failed, suspect.total + others.total)
         if 2 * (suspect.log_likelihood + others.log_likelihood - pooled.log_likelihood) >= SIGNIFICANT_G:
             return True
-    elif suspect.failed < suspect.total:  # Or else the peers may be as dead as it is, and not yet known to be.
+    # If it has failed every time, the peers may be as dead as it is, and not yet known to be.
+    elif samples >= FEWEST_SAMPLES and suspect.failed < suspect.total:
         return False
     return False if samples >= MOST_SAMPLES else None

@@ -13,7 +13,7 @@ _READINGS: dict[str, Callable[[epp.Endpoint], float]] = {
     "active-requests": lambda endpoint: endpoint.in_flight,
     "running-requests": running_requests,
     # An unknown queue is not a long one.
-    "waiting-queue": lambda endpoint: endpoint.waiting if endpoint.metrics else 0,
+    "waiting-queue": lambda endpoint: endpoint.queued if endpoint.metrics else 0,
     "kv-cache-utilization": lambda endpoint: (endpoint.metrics.kv_cache_usage or 0) if endpoint.metrics else 0,
 }
 
