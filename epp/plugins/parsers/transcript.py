@@ -51,7 +51,7 @@ class Transcript:
     def tools(self, tools: Any) -> None:
         for tool in tools if isinstance(tools, list) else [tools]:
             if isinstance(tool, dict):
-                tool = {**(function if isinstance(function := tool.get("function"), dict) else tool)}
+                tool = dict(tool["function"] if isinstance(tool.get("function"), dict) else tool)
                 tool["parameters"] = tool.pop("input_schema", None) or tool.get("parameters")
                 if tool.get("type") not in (None, "function", "custom"):
                     tool["built_in"] = tool["type"]
