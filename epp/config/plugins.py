@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from epp.api.context import Context
 from epp.api.errors import SetupError
 from epp.api.plugin import Params, Plugin
-from epp.config import registry, signatures, unsupported
+from epp.config import registry, signatures
 from epp.config.schema import EXTENSION_API_VERSION, PickerConfig
 from epp.yamlfiles.tree import Node
 from epp.yamlfiles.validation import Invalid, suggestion, validate
@@ -193,11 +193,10 @@ class Plugins:
         model = entry.kind.Params
         if not (entry.parameters.line and registry.is_built_in(entry.kind)):
             return validate(model, entry.parameters)
-        parameters = unsupported.refuse_parameters(entry.kind.type_name, entry.parameters)
         if self._config.api_version != EXTENSION_API_VERSION and model.model_fields:
-            return validate(model, parameters)
+            return validate(model, entry.parameters)
         unknown: list[Invalid] = []
-        params = validate(model, parameters, unknown)
+        params = validate(model, entry.parameters, unknown)
         for invalid in unknown:
             self._config.notice(invalid.node, f"ignored: {invalid.cause}")
         return params

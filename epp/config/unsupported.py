@@ -14,10 +14,6 @@ NEAREST_TYPE = {
     "models-responder": "models-data-source",
     "k8s-peer-discovery": "redis-syncer",
     "outlen-bucket": "marginal-cost-scorer",
-    "mm-embeddings-cache-producer": "approx-prefix-cache-producer",
-    "mm-embeddings-cache-scorer": "prefix-cache-scorer",
-    "vllmgrpc-parser": "passthrough-parser",
-    "sglanghttp-parser": "passthrough-parser",
     # Gone from the Go picker too
     "decision-tree-filter": "utilization-filter",
     "low-queue-filter": "utilization-filter",
@@ -36,9 +32,6 @@ _FIELDS = {
     "dataLayer.discovery.peers": _REPLICAS,
 }
 _BAND_FIELDS = ("maxBytesPerFlow", "maxRequestsPerFlow")
-_PARAMETERS = {
-    "token-producer": {"udsTokenizerConfig": "use vllm.url, or no parameters for an estimate"},
-}
 
 
 def remove_fields(root: Node) -> list[Invalid]:
@@ -56,15 +49,6 @@ def remove_fields(root: Node) -> list[Invalid]:
         for name in _BAND_FIELDS:
             faults += _remove(band, name, _UNDEFINED)
     return faults
-
-
-def refuse_parameters(type_name: str, parameters: Node) -> Node:
-    """Returns those that are left. Raises `Invalid`."""
-    parameters = parameters.copy()
-    for name, instead in _PARAMETERS.get(type_name, {}).items():
-        for fault in _remove(parameters, name, instead):
-            raise fault
-    return parameters
 
 
 def _remove(parent: Node, name: str, instead: str) -> list[Invalid]:

@@ -183,6 +183,11 @@ class Upgrade:
                 self._move(parameters, name, *_FLAT_DISAGG[name])
         for plugin in self._plugins("token-producer"):
             self._move(plugin.at("parameters", "vllm"), "http", "url")
+            if plugin.at("parameters", "udsTokenizerConfig").value and not plugin.at("parameters", "vllm").value:
+                plugin.at("parameters").entries.pop("modelName", None)  # Alone, it would ask for a render server.
+            self._drop(
+                plugin.at("parameters"), "udsTokenizerConfig", "tokens are estimated; for exact ones use vllm.url"
+            )
         for plugin in self._plugins("mm-embeddings-cache-producer"):
             self._move(plugin.at("parameters"), "cacheSizeInMB", "cacheSizeInMBPerServer")
         for plugin in self._plugins("disaggregatedset-rollout-screener"):

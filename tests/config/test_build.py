@@ -151,9 +151,6 @@ FAULTS = {
         "f:4: flowControl.defaultPriorityBand.orderingPolicyRef: 'queue-scorer' is not of the kind"
     ),
     "dataLayer:\n  peerDiscovery: {pluginRef: a}": "f:2: dataLayer.peerDiscovery: peerDiscovery is not supported",
-    "plugins:\n- type: tokenizer\n  parameters:\n    udsTokenizerConfig: {socketFile: a}": (
-        "f:4: plugins[0].parameters.udsTokenizerConfig: udsTokenizerConfig is not supported; use vllm.url"
-    ),
     "dataLayer:\n  sources:\n  - pluginRef: models-data-source\n    extractors: [pluginRef: core-metrics-extractor]": (
         "f:4: dataLayer.sources[0].extractors[0].pluginRef: 'core-metrics-extractor' is not a models-data-extractor"
     ),

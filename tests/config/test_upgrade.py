@@ -35,6 +35,14 @@ SPELLINGS = {
     ),
     "gates that are off": ("featureGates: [flowControl=false, haPopulateNonLeaderDatastore=false]", "{}"),
     "features that are off": ("requestHandler: {composeFairnessIDs: false}", "{}"),
+    "the tokenizer sidecar": (
+        "plugins: [{type: token-producer, parameters: {modelName: m, udsTokenizerConfig: {socketFile: a}}}]",
+        "plugins: [{type: token-producer, parameters: {}}]",
+    ),
+    "the media cache's size": (
+        "plugins: [{type: mm-embeddings-cache-producer, parameters: {cacheSizeInMB: 8}}]",
+        "plugins: [{type: mm-embeddings-cache-producer, parameters: {cacheSizeInMBPerServer: 8}}]",
+    ),
     "types": (
         """plugins: [{type: by-label-selector}, {type: tokenizer}, {type: model-server-protocol-metrics, name: m},
                      {type: prefill-header-handler}]""",

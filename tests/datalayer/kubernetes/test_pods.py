@@ -1,6 +1,7 @@
 import pytest
 
 from epp.api.errors import SetupError
+from epp.datalayer.kubernetes.pods import read_pod
 from tests.harness.kube import INFERENCE_KINDS, OLD_GROUP, POOL_GROUP, manifest, rule
 
 A, B = "127.0.0.2:8000", "127.0.0.3:8000"
@@ -31,6 +32,14 @@ async def test_a_pod_joins_and_leaves_without_disturbing_the_others(namespace, w
     leave(namespace, pod)
     await running.serves(A)
     assert running.pool.by_address[A] is staying
+
+
+def test_a_pods_own_hostname_is_read():
+    status = {"podIP": "127.0.0.2", "conditions": [{"type": "Ready", "status": "True"}]}
+    assert (
+        read_pod({"metadata": {"uid": "u"}, "spec": {"hostname": "a", "nodeName": "b"}, "status": status}).hostname
+        == "a"
+    )
 
 
 async def test_only_ready_matching_pods_of_the_namespace_count(cluster, namespace, watch):
