@@ -9,8 +9,8 @@ from epp.config.schema import KIND, PickerConfig
 from epp.yamlfiles.documents import Document, parse_documents
 from epp.yamlfiles.tree import Node
 
-_SECTIONS = [field.alias or name for name, field in PickerConfig.model_fields.items()][2:]
-"""The fields after `apiVersion` and `kind`, which other objects lack."""
+_FIELDS = [field.alias or name for name, field in PickerConfig.model_fields.items()]
+_FIELDS += ["metadata", "parser", "saturationDetector", "data"]
 
 
 def find_configs(documents: Sequence[Document], source: str, limits: Limits) -> list[Document]:
@@ -37,11 +37,14 @@ def _within(document: Document, node: Node, limits: Limits) -> Iterator[Document
 
 
 def _is_config(node: Node) -> bool:
-    """`kind` may be left out, and other charts have a list called `plugins` too."""
+    """`kind` may be left out, and other charts have values called `plugins` and `featureGates` too."""
     if kind := node.at("kind").text:
         return kind == KIND
     typed_plugins = any(plugin.at("type").text for plugin in node.at("plugins").items)
-    return typed_plugins or bool(node.entries.keys() & {"schedulingProfiles", "flowControl"})
+    only_queues = node.entries.keys() <= set(_FIELDS) and any(
+        g.text == "flowControl" for g in node.at("featureGates").items
+    )
+    return typed_plugins or only_queues or "schedulingProfiles" in node.entries
 
 
 def _holds_config(node: Node) -> bool:
@@ -56,4 +59,5 @@ def _holds_config(node: Node) -> bool:
 def _is_misspelt_config(root: Node) -> bool:
     if kind := root.at("kind").text:
         return bool(difflib.get_close_matches(kind, [KIND], cutoff=0.85))
-    return not root.entries or any(difflib.get_close_matches(key, _SECTIONS, cutoff=0.85) for key in root.entries)
+    like_ours = [key for key in root.entries if difflib.get_close_matches(key, _FIELDS, cutoff=0.85)]
+    return 2 * len(like_ours) >= len(root.entries)

@@ -60,7 +60,7 @@ def _validate_what_can_be(root: Node) -> tuple[PickerConfig, list[Invalid]]:
             return validate(PickerConfig, root), faults
         except Invalid as invalid:
             faults = faults or invalid.all
-            if not sum(root.remove(fault.node) for fault in invalid.all):
+            if not root.remove(fault.node for fault in invalid.all):
                 root.value = None
 
 

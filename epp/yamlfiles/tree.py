@@ -6,7 +6,7 @@ Scalars follow YAML 1.2: `on`, `no` and `2024-01-01` are text, and `010` is ten.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -106,14 +106,15 @@ class Node:
             node = node.child(key) or node
         return node
 
-    def remove(self, unwanted: Node) -> bool:
-        """Takes out the descendant that stands where `unwanted` does, which may be a copy. False if there is none."""
+    def remove(self, unwanted: Iterable[Node]) -> bool:
+        """Takes out the descendants that stand where these do, which may be copies. False if there are none."""
+        places, removed = {(node.path, node.line) for node in unwanted}, False
         for parent in self.walk():
-            for key, child in (*parent.entries.items(), *enumerate(parent.items)):
-                if (child.path, child.line) == (unwanted.path, unwanted.line):
+            for key, child in reversed([*parent.entries.items(), *enumerate(parent.items)]):
+                if (child.path, child.line) in places:
                     del parent.value[key]
-                    return True
-        return False
+                    removed = True
+        return removed
 
     def copy(self) -> Node:
         if isinstance(self.value, dict):

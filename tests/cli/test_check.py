@@ -139,7 +139,7 @@ def test_each_config_in_a_file_is_checked(capsys, tmp_path, form):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("replicas: 2\nconfig:\npluginFiles: {}", "f holds no EndpointPickerConfig"), ("plugin: []", "did you mean")],
+    [("replicas: 2\nconfig:\nflowControl: {}", "f holds no EndpointPickerConfig"), ("plugin: []", "did you mean")],
 )
 def test_a_file_with_no_config_fails(capsys, tmp_path, text, message):
     (tmp_path / "f").write_text(text)
@@ -154,3 +154,9 @@ def test_our_own_charts_output_is_checked(capsys, tmp_path):
     (tmp_path / "rendered.yaml").write_bytes(subprocess.run(helm, stdout=subprocess.PIPE, check=True).stdout)
     assert main(["check", "values.yaml", "rendered.yaml"]) == 0
     assert capsys.readouterr().out.count("profile default: queue-scorer x1") == 2
+
+
+@pytest.mark.parametrize("text", ["{}", "parser: {pluginRef: openai-parser}", "dataLayer: {injectDefaults: false}"])
+def test_a_config_with_no_kind_and_no_plugins_is_still_one(tmp_path, text):
+    (tmp_path / "f").write_text(text)
+    assert main(["check", "f"]) == 0
