@@ -60,7 +60,7 @@ def main(arguments: Sequence[str]) -> int:
         from epp.simulation import plot
 
         try:
-            plot.draw(list(zip(report.labels(results), (r.outcome for r in results), strict=True)), title, flags.plot)
+            plot.draw(results, title, flags.plot)
         except (OSError, RuntimeError) as error:
             raise SetupError(f"cannot write {flags.plot}: {error}") from None
     return 0
@@ -163,7 +163,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="false hides first tokens and usage from the picker (default: true)",
     )
     add("--json", action="store_true", help="print JSON in place of the table")
-    add("--plot", type=Path, metavar="FILE", help="draw latencies and load per pod to a .png, .svg or .pdf")
+    add("--plot", type=Path, metavar="FILE", help="draw the results to a .png, .svg or .pdf")
     return parser
 
 

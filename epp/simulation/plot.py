@@ -1,4 +1,4 @@
-"""Draws latency distributions, and each pod's load over time."""
+"""Draws results: on one fleet, latency distributions and each pod's load; on several, figures by fleet."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,7 +9,9 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
+from epp.simulation.report import Result, is_sweep
 from epp.simulation.results import Outcome
+from epp.simulation.scenario import NO_SLO
 
 _TIME_BINS = 200
 
@@ -18,9 +20,34 @@ def formats() -> list[str]:
     return list(Figure().canvas.get_supported_filetypes())
 
 
-def draw(outcomes: Sequence[tuple[str, Outcome]], title: str, path: Path) -> None:
-    figure = Figure(figsize=(max(11, 2.8 * len(outcomes)), 8), layout="constrained")
+def draw(results: Sequence[Result], title: str, path: Path) -> None:
+    figure = _by_fleet(results) if is_sweep(results) else _in_detail([(each.policy, each.outcome) for each in results])
     figure.suptitle(title)
+    figure.savefig(path, dpi=110)
+
+
+def _by_fleet(results: Sequence[Result]) -> Figure:
+    figure, rows = Figure(figsize=(11, 3.4), layout="constrained"), [result.row() for result in results]
+    if results[0].capacity:
+        rate = {"capacity": "capacity (requests a second)"}
+    elif results[0].scenario.slo == NO_SLO:
+        rate = {"throughput": "requests served a second"}
+    else:
+        rate = {"goodput": "requests a second within the SLO"}
+    labels = rate | {"e2e_mean": "mean end-to-end latency (s)", "ttft_p99": "p99 time to first token (s)"}
+    panels = figure.subplots(1, len(labels))
+    for axes, (key, label) in zip(panels, labels.items(), strict=True):
+        for policy, marker in zip(dict.fromkeys(row["policy"] for row in rows), itertools.cycle("os^Dv<>")):
+            points = {each.fleet: row[key] for each, row in zip(results, rows, strict=True) if each.policy == policy}
+            axes.plot(list(points), list(points.values()), marker=marker, label=policy)
+        axes.set(xlabel="pods", ylabel=label, ylim=(0, None))
+        axes.grid(visible=True, alpha=0.3)
+    panels[0].legend(loc="lower right")
+    return figure
+
+
+def _in_detail(outcomes: Sequence[tuple[str, Outcome]]) -> Figure:
+    figure = Figure(figsize=(max(11, 2.8 * len(outcomes)), 8), layout="constrained")
     rows = figure.add_gridspec(2, 1)
     top, bottom = figure.add_subfigure(rows[0]), figure.add_subfigure(rows[1])
 
@@ -46,7 +73,7 @@ def draw(outcomes: Sequence[tuple[str, Outcome]], title: str, path: Path) -> Non
     panels[0].set_ylabel("pod")
     panels[0].locator_params(axis="y", integer=True, min_n_ticks=1)
     bottom.colorbar(image, ax=panels, label="requests in flight")
-    figure.savefig(path, dpi=110)
+    return figure
 
 
 def _distribution(axes: Axes, ascending: Sequence[float], label: str) -> None:

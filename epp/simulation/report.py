@@ -56,14 +56,14 @@ def title(results: Sequence[Result], trace: str) -> str:
     return f"Simulated: {scenario.requests:,} requests of {trace}{users} on {fleets} pods"
 
 
-def labels(results: Sequence[Result]) -> list[str]:
+def _labels(results: Sequence[Result]) -> list[str]:
     """Each policy's name, with its fleet where there are several."""
-    return [f"{result.policy} on {result.fleet}" if _is_sweep(results) else result.policy for result in results]
+    return [f"{result.policy} on {result.fleet}" if is_sweep(results) else result.policy for result in results]
 
 
 def caveats(results: Sequence[Result]) -> list[str]:
     lines = []
-    for label, result in zip(labels(results), results, strict=True):
+    for label, result in zip(_labels(results), results, strict=True):
         lines += [f"{result.policy}: the figures do not model {gap}" for gap in result.outcome.not_modelled]
         if result.capacity and not result.capacity.load:
             lines.append(f"{label}: the SLO is missed even at the least load, which the figures are for")
@@ -77,12 +77,12 @@ def text(results: Sequence[Result]) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _is_sweep(results: Sequence[Result]) -> bool:
+def is_sweep(results: Sequence[Result]) -> bool:
     return any(result.fleet != results[0].fleet for result in results)
 
 
 def _fewest_pods(results: Sequence[Result]) -> Iterator[str]:
-    if results[0].scenario.slo == NO_SLO or not _is_sweep(results):
+    if results[0].scenario.slo == NO_SLO or not is_sweep(results):
         return
     for policy in dict.fromkeys(result.policy for result in results):
         enough = [result for result in results if result.policy == policy and _carries_the_load(result)]
@@ -98,7 +98,7 @@ def _carries_the_load(result: Result) -> bool:
 
 def _table(results: Sequence[Result]) -> str:
     named_rows: list[tuple[str, dict[str, Any]]] = []
-    for label, result in zip(labels(results), results, strict=True):
+    for label, result in zip(_labels(results), results, strict=True):
         named_rows.append((label + " *" * bool(caveats([result])), row := result.row()))
         for attribute in _GROUPS:
             if len(groups := row.get(f"by_{attribute}", {})) <= _MOST_GROUPS_SHOWN:

@@ -102,9 +102,10 @@ def test_an_engine_file_sets_the_times(simulate, tmp_path):
     assert status and "Mine.yaml:2: prefillToken: '100' is not a duration" in errors
 
 
-def test_a_sweep_says_how_many_pods_hold_the_slo(simulate):
+def test_a_sweep_says_how_many_pods_hold_the_slo(simulate, tmp_path):
     flags = ("no-prefix", "--limit=60", "--policy=least-requests", "--pods=1,16,8", "--slo-ttft=1s")
-    assert "least-requests holds the SLO on 8 pods." in simulate(*flags)[1]
+    assert "least-requests holds the SLO on 8 pods." in simulate(*flags, "--plot=pods.svg")[1]
+    assert "requests a second within the SLO" in (tmp_path / "pods.svg").read_text()
     rows = json.loads(simulate(*flags, "--pods=1,2", "--capacity", "--json")[1])
     assert [row["pods"] for row in rows] == [1, 2]
     assert 1.5 * rows[0]["capacity"] < rows[1]["capacity"] and min(row["slo_met"] for row in rows) >= 0.9
