@@ -14,6 +14,8 @@ from epp.plugins.parsers.splicing import splice
 LONG_ARRAY_BYTES = 4096
 
 _STEPS_PER_OBJECT = 8
+_MAX_LEVELS = 1024
+"""Deeper arrays count as ragged. The depth limit, which is checked later, is normally far lower."""
 _WHITESPACE = b" \t\r\n"
 _NOT_PUNCTUATION = punctuation.all_but(b'[]{},"')
 _SCALAR_CHARACTERS = b"0123456789+-.eE" + b"true false null NaN Infinity" + _WHITESPACE
@@ -59,17 +61,20 @@ def _count(array: bytes | memoryview, marks: bytes, commas: int) -> Count:
 
 def _nesting(marks: bytes) -> tuple[int, ...] | None:
     """Works outwards from the first innermost array. At each level, an array must be its first item repeated."""
-    depth = len(marks) - len(marks.lstrip(b"["))
-    item, lengths = b"", []
-    for level in range(1, depth + 1):
-        start = depth - level
-        stop = marks.find(b"]" * level, start) + level
-        length = (stop - start - 1) // (len(item) + 1)
-        item = b"[%b%b]" % ((item + b",") * (length - 1), item)
-        if length < 1 or not marks.startswith(item, start):
-            return None
+    opening = marks[:_MAX_LEVELS]
+    start = stop = len(opening) - len(opening.lstrip(b"["))
+    lengths = []
+    for level in range(1, start + 1):
+        length = 1
+        if marks[stop] != ord("]"):
+            item = b"," + marks[start:stop]
+            length += (marks.find(b"]" * level, stop) + level - 1 - stop) // len(item)
+            if length < 2 or not marks.startswith(item * (length - 1) + b"]", stop):
+                return None
+            stop += len(item) * (length - 1)
+            punctuation.passed_over(stop - start)
+        start, stop = start - 1, stop + 1
         lengths.append(length)
-        punctuation.passed_over(len(item))
     return tuple(reversed(lengths))
 
 
