@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import epp
 from epp.experimental import Screener
-from epp.plugins.models.holders import holds, possible_holders
+from epp.plugins.models.holders import Sieve, holds
 
 _MAX_QUOTED_LENGTH = 200
 
@@ -19,10 +19,13 @@ class ModelScreener(Screener):
     type_name = "model-screener"
     implicit = True
 
+    def setup(self) -> None:
+        self._sieve = Sieve(self.context)
+
     def screen(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> Sequence[epp.Endpoint]:
         model, version = request.target_model, request.model_version
-        if kept := possible_holders(request, endpoints):
-            return endpoints if len(kept) == len(endpoints) else kept
+        if kept := self._sieve.holders(request, endpoints):
+            return kept
         # Asking whether a model is ready is no mistake, and each server has its own way to say no.
         if request.protocol != "oip" or request.operation in ("model-ready", "options"):
             return endpoints

@@ -4,6 +4,7 @@ import epp
 from epp.experimental import ModelInfo
 from epp.plugins.models.screener import ModelScreener
 from epp.testing import make_endpoint, make_plugin
+from tests.harness.inprocess import make_director, make_endpoints, route
 
 
 def holder(name, **models):
@@ -67,3 +68,26 @@ def test_the_rewritten_name_is_the_one_that_must_be_held():
     pool = [holder("a", public=""), holder("b", private="")]
     request = epp.Request(protocol="oip", model="public", target_model="private")
     assert make_plugin(ModelScreener).screen(request, pool) == pool[1:]
+
+
+class CountedModels(dict):
+    lookups = 0
+
+    def get(self, name):
+        CountedModels.lookups += 1
+        return super().get(name)
+
+
+def test_the_pool_is_walked_once_for_each_change_and_not_for_each_request():
+    director = make_director(
+        "plugins: [{type: random-picker}]", make_endpoints(200, models=CountedModels(m=ModelInfo()))
+    )
+    route(director)
+    before = CountedModels.lookups
+    for _ in range(50):
+        route(director)
+    assert CountedModels.lookups == before
+
+    for endpoint in director.pool.endpoints[1:]:
+        director.context.report_models(endpoint, {})
+    assert {route(director).response.endpoint.name for _ in range(10)} == {"pod-0"}

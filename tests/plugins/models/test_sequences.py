@@ -1,6 +1,9 @@
 import asyncio
 
+from epp.config.build import build_pipeline
+from epp.config.load import load_text
 from epp.plugins.models.sequences import SequenceAffinity
+from epp.state.objectives import Objectives, RewriteRule
 from tests.harness.inprocess import make_director, make_endpoints, open_exchange, route
 
 LEAST_LOADED = "plugins: [{type: active-request-scorer}]"
@@ -21,8 +24,17 @@ def pick(*args, **kwargs):
     return send(*args, **kwargs).response.endpoint.name
 
 
-def replica():
-    director = make_director(LEAST_LOADED, 4)
+def rewrite(objectives, weights):
+    objectives.replace_rules([RewriteRule("canary", ("m",), ("m", "m/versions/2", "n"), weights)])
+    return objectives
+
+
+def destination(exchange):
+    return exchange.request.path, exchange.response.endpoint.name
+
+
+def replica(objectives=None):
+    director = make_director(LEAST_LOADED, 4, objectives)
     (plugin,) = (each for each in director.plugins.all if isinstance(each, SequenceAffinity))
     plugin.sharing = True
     return director, plugin
@@ -100,3 +112,38 @@ async def test_a_call_in_a_sequence_that_no_replica_knows_still_reaches_a_server
     exchange, waiting = open_exchange(director, body(1), PATH)
     await waiting
     assert exchange.response.endpoint in director.pool.endpoints
+
+
+def test_a_sequence_keeps_one_draw_of_a_rewrite_even_when_the_weights_change():
+    objectives = rewrite(Objectives(), (1, 1, 1))
+    director = make_director(LEAST_LOADED, 4, objectives)
+    first = {sequence: destination(send(director, sequence, start=True)) for sequence in range(1, 31)}
+    assert len({path for path, _ in first.values()}) == 3
+    for weights in ((1, 1, 1), (1, 0, 0), (0, 1, 0), (0, 0, 1)):
+        rewrite(objectives, weights)
+        assert {sequence: destination(send(director, sequence)) for sequence in first} == first
+
+
+async def test_replicas_agree_on_the_draw_before_and_after_they_hear_of_it():
+    objectives = rewrite(Objectives(), (1, 1, 1))
+    (first, teller), (second, hearer) = replica(objectives), replica(objectives)
+    lone = make_director(LEAST_LOADED, 4, objectives)
+    starts = {sequence: destination(send(first, sequence, start=True)) for sequence in range(1, 21)}
+    assert [send(lone, sequence).request.path for sequence in starts] == [path for path, _ in starts.values()]
+
+    rewrite(objectives, (0, 1, 0))
+    hearer.deadline = 60
+    later = [open_exchange(second, body(sequence), PATH) for sequence in starts]
+    await asyncio.sleep(0)
+    updates = teller.take_updates()
+    assert all(len(update) == 2 for update in updates), "an older replica unpacks each as a digest and an address"
+    hearer.apply_updates(updates, second.pool.by_address)
+    await asyncio.gather(*(waiting for _, waiting in later))
+    assert [destination(exchange) for exchange, _ in later] == list(starts.values())
+
+
+def test_a_sequence_outlives_a_reload():
+    director = make_director(LEAST_LOADED, 4)
+    home = pick(director, 1, start=True)
+    director.swap(build_pipeline(load_text(LEAST_LOADED), director.pool, director.context, director.pipeline))
+    assert pick(director, 1) == home

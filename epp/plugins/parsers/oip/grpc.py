@@ -43,11 +43,14 @@ def read(request: epp.Request, kind: Body, limits: Limits, reading: Reading) -> 
         reading.payload.set_to_one = partial(_set_to_one, limits)
 
 
-def rename(request: epp.Request, name: str, limits: Limits) -> None:
+def rename(request: epp.Request, name: str, version: str, limits: Limits) -> None:
     data, start = open_message(request, limits)
-    new = protobuf.delimited(1, name.encode(errors="replace"))
+    new, replaced = protobuf.delimited(1, name.encode(errors="replace")), [_MODEL]
+    if version != request.model_version:
+        new += protobuf.delimited(2, version.encode(errors="replace"))
+        replaced.append(_VERSION)
     fields = protobuf.fields(data, start, len(data), Reading(()).spend)
-    spans = [slice(field.tag_start, field.stop) for field in fields if field.tag == _MODEL]
+    spans = [slice(field.tag_start, field.stop) for field in fields if field.tag in replaced]
     # Of a repeated field the last counts, so the others can go.
     splice_message(request, data, start, [(span, new if span is spans[-1] else b"") for span in spans])
 

@@ -7,11 +7,14 @@ import xxhash
 
 import epp
 from epp.experimental import BYTES_PER_TOKEN, Parser, ResponseFilter, SequenceStep
+from epp.plugins.models.holders import Sieve
 from epp.plugins.parsers.json_api import token_limit
 from epp.plugins.parsers.oip import grpc, rest, routes
 from epp.plugins.parsers.oip.names import GrpcNameRestorer, LeadingNameRestorer
-from epp.plugins.parsers.oip.payload import MAX_NAME_LENGTH, PAYLOAD, Reading, Tensor
+from epp.plugins.parsers.oip.payload import MAX_NAME_LENGTH, PAYLOAD, WANTS_RAW_OUTPUTS, Reading, Tensor
 from epp.plugins.parsers.oip.routes import Body, Route
+from epp.plugins.parsers.oip.torchserve import is_torchserve
+from epp.plugins.parsers.oip.typed_contents import RawOutputs
 from epp.plugins.parsers.responses import NameRestorer
 
 _MAX_PROMPT_BYTES = 4 << 20
@@ -38,10 +41,11 @@ class OipParser(Parser):
 
     def setup(self) -> None:
         self._wanted = frozenset(self.params.prompt_tensors + self.params.max_tokens_tensors)
+        self._sieve = Sieve(self.context)
 
     def claim(self, request: epp.Request) -> int:
         route = routes.find(_target(request))
-        if route is None or (route.torchserve_only and not self._pool_may_have_torchserve()):
+        if route is None or (route.torchserve_only and not self._may_be_for_torchserve(route)):
             return 0
         return len(request.path) + 1  # The whole path matched, which beats any suffix of it.
 
@@ -58,39 +62,41 @@ class OipParser(Parser):
         request.does_inference = request.operation in _INFERENCE
 
     def rewrite_model(self, request: epp.Request, name: str) -> None:
+        """`name` may end in `/versions/V`. A client that named a version of that same model keeps it."""
         if not request.model:
             return
-        route = _route(request)
+        route, asked = _route(request), "" if request.target_version else request.model_version
+        name, _, chosen = name.partition(routes.VERSIONS)
+        if asked and name == request.model:
+            chosen = ""
+        version = chosen or asked
         if route.grpc:
-            grpc.rename(request, name, self.context.limits)
+            grpc.rename(request, name, version, self.context.limits)
             request.remove_header("grpc-accept-encoding")  # The name cannot be put back in a compressed answer.
             model = request.model
             self._read_body(request, route)  # The tensors have moved.
             request.model = model
-        elif path := routes.renamed(_target(request), route, name):
+        elif path := routes.renamed(_target(request), route, name, version):
             request.set_header(":path", path)
             request.path = path.partition("?")[0]
         else:
-            raise epp.Reject(f"the model name {name!r} cannot be written in this route's path")
+            raise epp.Reject(f"the model name {request.target_model!r} cannot be written in this route's path")
+        request.target_model, request.target_version, request.model_version = name, chosen, version
 
     def error_body(self, refusal: epp.Reject) -> Any:
         return {"error": refusal.message}
 
     def response_filter(self, request: epp.Request, response: epp.Response) -> ResponseFilter | None:
-        if request.model in ("", request.target_model):
-            return None
-        if request.is_grpc:
-            return GrpcNameRestorer(request)
-        if request.operation not in _INFERENCE:
-            return LeadingNameRestorer(request, response, "name")
-        if rest.HEAD_LENGTH in response.headers:
-            return LeadingNameRestorer(request, response, "model_name")
-        return NameRestorer(request, "model_name")
+        restorer = _name_restorer(request, response)
+        return RawOutputs(self.context.limits, restorer) if WANTS_RAW_OUTPUTS.get(request) else restorer
 
-    def _pool_may_have_torchserve(self) -> bool:
-        """On any other server, a path such as `/api/predict` names no model."""
+    def _may_be_for_torchserve(self, route: Route) -> bool:
+        """On any other server, a path such as `/api/predict` names no model, and `/invocations` is not tensors."""
         endpoints = self.context.endpoints
-        return not endpoints or any(each.traits.torchserve_api or not each.engine for each in endpoints)
+        if not endpoints or self._sieve.keep(endpoints, is_torchserve):
+            return True
+        unknown = self._sieve.keep(endpoints, _has_unknown_engine)
+        return bool(unknown) if route.model else unknown is endpoints
 
     def _read_body(self, request: epp.Request, route: Route) -> None:
         reading = Reading(self._wanted)
@@ -123,6 +129,22 @@ class OipParser(Parser):
             if limit is not None:
                 request.max_tokens = limit
                 break
+
+
+def _name_restorer(request: epp.Request, response: epp.Response) -> ResponseFilter | None:
+    if request.model in ("", request.target_model):
+        return None
+    if request.is_grpc:
+        return GrpcNameRestorer(request)
+    if request.operation not in _INFERENCE:
+        return LeadingNameRestorer(request, response, "name")
+    if rest.HEAD_LENGTH in response.headers:
+        return LeadingNameRestorer(request, response, "model_name")
+    return NameRestorer(request, "model_name")
+
+
+def _has_unknown_engine(endpoint: epp.Endpoint) -> bool:
+    return not endpoint.engine
 
 
 def _target(request: epp.Request) -> str:

@@ -67,10 +67,13 @@ class Payload:
     set_to_one: Callable[[epp.Request, list[slice]], None] | None = None
     """Overwrites dimensions in the request's body, and moves no other byte."""
     has_raw_contents: bool = False
+    """Whether any tensor is in the raw layout: gRPC's raw contents, or REST's binary extension."""
 
 
 PAYLOAD: epp.Slot[Payload] = epp.Slot()
 """Set on every request that runs a model."""
+WANTS_RAW_OUTPUTS: epp.Slot[bool] = epp.Slot()
+"""Set on a gRPC request whose raw contents were converted, so that its response is converted back."""
 
 
 @dataclass(slots=True)

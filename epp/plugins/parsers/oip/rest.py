@@ -36,7 +36,7 @@ _decode_shape = msgspec.json.Decoder(tuple[int, ...]).decode
 def read(request: epp.Request, kind: Body, limits: Limits, reading: Reading) -> None:
     needs_json = kind is not Body.ANYTHING and (request.method == "POST" or bool(request.body))
     try:
-        head, tail = _split(request.body, request.headers, limits)
+        head, tail = split(request.body, request.headers, limits)
         # A length of 0 means bare tensor bytes to Triton, and nothing to the servers that would read JSON here.
         needs_json = needs_json and request.headers.get(HEAD_LENGTH) != "0"
         if not needs_json and not head.startswith((b"{", b" ", b"\t", b"\r", b"\n", b"\xef")):
@@ -113,6 +113,7 @@ class _BodyReader:
             data = None
         first: Callable[[], Any] | None = None
         if "binary_data_size" in parameters:
+            reading.payload.has_raw_contents = True
             raw = self._take_binary(tensor, self._scalar(parameters["binary_data_size"]), data is not None)
             first = partial(first_raw_element, tensor.datatype, raw)
         elif data is None:
@@ -188,7 +189,7 @@ def _content(body: bytes, headers: Mapping[str, str], limits: Limits) -> bytes:
     return compression.inflate(body, limits.inflated_bytes) if _is_compressed(body, headers) else body
 
 
-def _split(body: bytes, headers: Mapping[str, str], limits: Limits) -> tuple[bytes, memoryview]:
+def split(body: bytes, headers: Mapping[str, str], limits: Limits) -> tuple[bytes, memoryview]:
     """The JSON, and the binary tensors after it. Their boundary is counted in inflated bytes."""
     content, stated = _content(body, headers, limits), headers.get(HEAD_LENGTH, "0")
     if not (stated.isascii() and stated.isdecimal() and len(stated) < 20):
@@ -220,7 +221,7 @@ class _LazyFields(Mapping[str, msgspec.Raw]):
 
     @cached_property
     def _fields(self) -> rawjson.Fields:
-        return rawjson.read_object(_split(*self._source)[0], self._source[2].json_depth)
+        return rawjson.read_object(split(*self._source)[0], self._source[2].json_depth)
 
     def __getitem__(self, name: str) -> msgspec.Raw:
         return self._fields[name]

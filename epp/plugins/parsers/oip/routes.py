@@ -9,6 +9,8 @@ from urllib.parse import quote, unquote, unquote_plus
 STANDARD_SERVICE = "/inference.GRPCInferenceService/"
 TORCHSERVE_SERVICE = "/org.pytorch.serve.grpc.openinference.GRPCInferenceService/"
 _TORCHSERVE_OWN_SERVICE = "/org.pytorch.serve.grpc.inference.InferenceAPIsService/"
+VERSIONS = "/versions/"
+"""What stands between a model's name and its version, in a path or in the target of a rewrite."""
 
 
 class Body(Enum):
@@ -33,6 +35,7 @@ class Route:
     version: str = ""
     model_span: tuple[int, int] = (0, 0)
     """Where the model's name is in the path, as the client spelled it."""
+    version_stop: int = 0
 
 
 _INFER = Route("infer", Body.TENSORS)
@@ -141,12 +144,19 @@ def find(target: str) -> Route | None:
     return _find_remembered(target) if len(target) <= _MAX_REMEMBERED_LENGTH else _find(target)
 
 
-def renamed(target: str, route: Route, name: str) -> str | None:
-    """The same call to another model, or None if servers would read that path as something else."""
-    start, stop = route.model_span
-    path = target[:start] + quote(name, safe=":@", errors="replace") + target[stop:]
+def renamed(target: str, route: Route, name: str, version: str) -> str | None:
+    """The same call to another model or version, or None if servers would read that path as something else."""
+    (start, stop), written = route.model_span, _quote(name)
+    if version != route.version:
+        stop = max(stop, route.version_stop)
+        written += version and ("/" if route.torchserve_only else VERSIONS) + _quote(version)
+    path = target[:start] + written + target[stop:]
     found = find(path)
-    return path if found and (found.operation, found.model) == (route.operation, name) else None
+    return path if found and (found.operation, found.model, found.version) == (route.operation, name, version) else None
+
+
+def _quote(segment: str) -> str:
+    return quote(segment, safe=":@", errors="replace")
 
 
 def _find(target: str) -> Route | None:
@@ -176,7 +186,8 @@ def _match(target: str, path: str, start: int, routes: list[tuple[re.Pattern[str
             groups = match.groupdict()
             if groups.get("model"):
                 version = unquote(groups.get("version") or "")
-                return replace(route, model=unquote(match["model"]), version=version, model_span=match.span("model"))
+                named = replace(route, model=unquote(match["model"]), model_span=match.span("model"))
+                return replace(named, version=version, version_stop=match.end("version")) if version else named
             return _named_in_query(target, len(path), route) if route.torchserve_only else route
     return None
 

@@ -43,7 +43,12 @@ def test_what_torchserve_cannot_take_goes_to_another_holder(sent, method):
 
 def test_with_no_other_holder_the_error_says_why():
     director = pool(("torchserve", "m"), ("triton", "other"))
-    raw = refusal(call, director, RAW)
-    assert (raw.status, "TorchServe, which cannot take raw_input_contents" in raw.message) == (400, True)
     stream = refusal(call, director, TYPED, "ModelStreamInfer")
     assert (stream.status, "does not implement ModelStreamInfer" in stream.message) == (501, True)
+
+
+def test_invocations_is_read_as_tensors_only_if_it_then_goes_to_torchserve():
+    body = {"model": "m", "messages": []}
+    assert route(pool(("vllm", "m"), ("", "m")), body, "/invocations").request.protocol != "oip"
+    mixed = pool(("vllm", "m"), ("torchserve", "m"))
+    assert {route(mixed, body, "/invocations").response.endpoint.engine for _ in range(6)} == {"torchserve"}
