@@ -18,7 +18,7 @@ test-envoys: .venv/.dev
 		EPP_TEST_ENVOY=$$version $(BIN)/pytest -n 2 --dist loadfile $(ENVOY_TESTS) $(ARGS) || exit 1; done
 
 test-servers: .venv/.dev
-	$(BIN)/python -m tests.harness.tools kubernetes mlserver triton torchserve
+	$(BIN)/python -m tests.harness.tools kubernetes mlserver triton torchserve kserve
 	$(BIN)/pytest -m servers $(ARGS)
 
 test-llm: .venv/.dev

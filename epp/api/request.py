@@ -1,7 +1,7 @@
 """One request, in terms that hold for every protocol."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -114,8 +114,10 @@ class Request(HeaderEditing):
     """Experimental: where the request goes, from the moment that it is booked."""
     needs_response_body: bool = False
     """Experimental: set it before the request is sent to see its response's body, even with response bodies off."""
-    can_be_answered: bool = True
-    """Experimental: false for a gRPC call whose gateway could not pass on an `Answer`, which needs full duplex."""
+    subset: Collection[str] | None = None
+    """Experimental, for preparers: the hosts or addresses to which the gateway limits this request, if it does."""
+    can_be_answered: bool = False
+    """Experimental: whether a gateway is waiting that can pass on an `Answer`. For gRPC that takes full duplex."""
     dry_run: bool = False
     """True under `epp explain` and in a shadow config: nothing is booked or sent, so remember nothing."""
 

@@ -237,6 +237,7 @@ class Director:
             exchange.shadow.request._release_body()
 
     async def _wait_then_commit(self, exchange: Exchange, preparers: Sequence[Preparer]) -> None:
+        exchange.request.subset = exchange.subset
         for preparer in preparers:
             await _prepare(exchange, preparer)
         if (queue := self._queue_for(exchange.request)) is None:

@@ -89,7 +89,7 @@ async def test_a_body_may_end_in_three_ways(ending):
 async def test_a_bodiless_request_is_booked_and_honours_the_subset_hint():
     picker = processor(endpoints=4)
     hint = {"envoy.lb.subset_hint": {f"{DESTINATION}-subset": ["127.0.1.3:8000"]}}
-    call = Call(picker).request_headers(path="/v1/models", end=True, metadata=hint)
+    call = Call(picker).request_headers(path="/version", end=True, metadata=hint)
     assert (call.destination, len(call.replies), in_flight(picker)) == ("127.0.1.3:8000", 1, [0, 0, 1, 0])
 
 
@@ -375,7 +375,7 @@ async def test_a_waiting_request_is_charged_for_its_inflated_size():
 
 
 async def test_a_stray_chunk_after_a_bodiless_full_duplex_request_gets_no_reply():
-    assert len(Call(processor()).request_headers(path="/v1/models", end=True).request_body().replies) == 1
+    assert len(Call(processor()).request_headers(path="/version", end=True).request_body().replies) == 1
 
 
 @pytest.mark.parametrize("error", [asyncio.CancelledError, SystemExit])

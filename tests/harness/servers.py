@@ -85,7 +85,7 @@ class MLServer(RepositoryServer):
 class Triton(RepositoryServer):
     """Loads `models` from tests/servers/models/triton. The others can be loaded later."""
 
-    def _prepare(self, models=("text",)):
+    def _prepare(self, models=("text",), flags=()):
         self.models = models
         repository = shutil.copytree(MODELS / "triton", self.folder / "models")
         (home,) = self.environment.glob("lib/python*/site-packages/pytriton/tritonserver")
@@ -109,6 +109,7 @@ class Triton(RepositoryServer):
             *(f"--{protocol}-address={self.host}" for protocol in ("http", "grpc", "metrics")),
             *(f"--http-port={self.port}", f"--grpc-port={self.grpc_port}", f"--metrics-port={self.metrics_port}"),
             "--exit-timeout-secs=1",
+            *flags,
         ]
 
     def kill(self):

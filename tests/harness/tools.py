@@ -31,6 +31,7 @@ CONDA_PROGRAMS = {
 # Model servers disagree about their dependencies, so each has its own environment.
 PYTHON_PACKAGES = {
     "mlserver": ["mlserver==1.7.1", "uvloop==0.21.0"],
+    "kserve": ["kserve==0.21.0"],
     "triton": ["nvidia-pytriton==0.7.0"],
     "torchserve": ["torch==2.13.0", "torchserve==0.12.0", "torch-model-archiver==0.12.0", "numpy", "pyyaml"],
 }

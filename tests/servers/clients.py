@@ -1,6 +1,7 @@
 """NVIDIA's clients. This runs in Triton's environment: `python clients.py CLIENT ADDRESS AT_ONCE`, JSON in and out.
 
 Each call is an OIP request with a `model`. Each answer is `{output name: data}` or `{"code": ..., "error": ...}`.
+A call with a `method` is any other of tritonclient's, and its answer is what that returns.
 """
 
 import json
@@ -38,6 +39,8 @@ def with_stub(stub, call):
 
 def with_tritonclient(module, address, call):
     """Binary tensors over HTTP, and raw contents over gRPC."""
+    if "method" in call:
+        return with_method(module, address, call)
     inputs = []
     for tensor in call["inputs"]:
         values = np.array(tensor["data"], dtype=triton_to_np_dtype(tensor["datatype"])).reshape(tensor["shape"])
@@ -50,6 +53,15 @@ def with_tritonclient(module, address, call):
             return {"code": error.status().removeprefix("StatusCode."), "error": error.message()}
     reply = result.get_response(as_json=True) if module is tritonclient.grpc else result.get_response()
     return {output["name"]: plain(result.as_numpy(output["name"]).flatten().tolist()) for output in reply["outputs"]}
+
+
+def with_method(module, address, call):
+    as_json = {"as_json": True} if module is tritonclient.grpc and call["method"].startswith("get_") else {}
+    with module.InferenceServerClient(address) as client:
+        try:
+            return getattr(client, call["method"])(*call["arguments"], **call["options"], **as_json)
+        except InferenceServerException as error:
+            return {"code": error.status().removeprefix("StatusCode."), "error": error.message()}
 
 
 def main(client, address, at_once):

@@ -35,7 +35,7 @@ def gateway_for(servers, transport, tmp_path_factory):
         Gateway(folder, servers.all, transport=transport) as rest,
         Gateway(folder, servers.all, transport=transport, grpc=True) as grpc,
     ):
-        yield {"json": rest, "tritonclient-http": rest, "stub": grpc, "tritonclient-grpc": grpc}.__getitem__
+        yield lambda client: grpc if client == "stub" or client.endswith("grpc") else rest
 
 
 @pytest.fixture

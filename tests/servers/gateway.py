@@ -27,10 +27,15 @@ def call(model, *inputs, **options):
     return {"model": model, "inputs": inputs, "options": options}
 
 
+def ask(method, *arguments, **options):
+    """Any other method of the client."""
+    return {"method": method, "arguments": arguments, "options": options}
+
+
 class Gateway(contextlib.ExitStack):
     """A pool has one target port, so a gateway carries REST or gRPC. No pod is labelled with its engine."""
 
-    def __init__(self, folder, servers, *flags, grpc=False, **picker):
+    def __init__(self, folder, servers, *flags, grpc=False, lists_are_readable=True, **picker):
         super().__init__()
         self.grpc = grpc
         self._file = folder / f"endpoints-{uuid.uuid4().hex}.json"
@@ -41,7 +46,8 @@ class Gateway(contextlib.ExitStack):
             self.envoy = started.enter_context(Envoy.before(folder, self.picker))
             limits = httpx.Limits(max_connections=None)
             self.http = started.enter_context(httpx.Client(base_url=self.envoy.url, timeout=120, limits=limits))
-            self.wait_for_model_lists()
+            if lists_are_readable:
+                self.wait_for_model_lists()
             self.push(started.pop_all())
 
     def set_servers(self, servers):
@@ -68,7 +74,8 @@ class Gateway(contextlib.ExitStack):
         if client == "json":
             with ThreadPoolExecutor(at_once) as threads:
                 return list(threads.map(self._post, calls))
-        python, script = python_environment("triton") / "bin" / "python", Path(__file__).with_name("clients.py")
+        environment, script = ("kserve", "kserve_clients.py") if "kserve" in client else ("triton", "clients.py")
+        python, script = python_environment(environment) / "bin" / "python", Path(__file__).with_name(script)
         command = [python, script, client, self.envoy.address, str(at_once)]
         return json.loads(subprocess.check_output(command, input=json.dumps(calls), text=True, timeout=200))
 

@@ -25,6 +25,7 @@ async def test_engines_signatures_and_batching(servers):
     assert torchserve.models == {"linear": ModelInfo(versions=frozenset({"1.0"}), batch_size=8, batch_window=0.05)}
     assert mlserver.models == {
         "echo": ModelInfo(),
+        "plain": ModelInfo(),
         "rows": ModelInfo(versions=frozenset({"v2"}), inputs=(TensorSpec("x", "FP32", (-1, 2)),)),
     }
     inputs = (
@@ -84,7 +85,7 @@ async def test_default_ports_need_no_labels_and_torchserve_takes_its_key(tmp_pat
             await eventually(lambda: all(endpoint.models and endpoint.metrics for endpoint in endpoints))
         assert [(endpoint.engine, sorted(endpoint.models)) for endpoint in endpoints] == [
             *[("torchserve", ["linear"])] * 2,
-            *[("mlserver", ["echo", "rows"])] * 2,
+            *[("mlserver", ["echo", "plain", "rows"])] * 2,
             *[("triton", ["text"])] * 2,
         ]
 

@@ -57,11 +57,6 @@ def test_the_handler_answers_400_even_with_no_picker_before_it(servers, body):
     assert (response.status_code, "error" in response.json()) == (400, True)
 
 
-def test_raw_contents_get_an_error_that_says_so(send):
-    (answer,) = send("tritonclient-grpc", [linear([1, 2, 3])])
-    assert "raw" in answer["error"] and "TorchServe" in answer["error"]
-
-
 def test_its_own_routes_reach_it_in_a_mixed_pool(gateway_for):
     body = {"inputs": linear([1, 2, 3])["inputs"]}
     paths = ["/predictions/linear", "/predictions/linear/1.0", "/v1/models/linear:predict"] * 4

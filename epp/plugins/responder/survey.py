@@ -1,0 +1,97 @@
+"""Puts one question to many pods."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import epp
+from epp.experimental import Health
+from epp.plugins.responder.calls import Caller, Reply
+
+Question = Callable[[epp.Endpoint], Awaitable[Reply]]
+
+AT_ONCE = 32
+_ALIKE = 4
+"""How many to ask among pods that have the same engine and models. More than one, in case one fails."""
+
+
+@dataclass(slots=True)
+class Survey:
+    """The calls made for one request. They share a deadline, on the event loop's clock."""
+
+    request: epp.Request
+    context: epp.Context
+    caller: Caller
+    deadline: float
+
+    @property
+    def endpoints(self) -> Sequence[epp.Endpoint]:
+        """The pool, as far as the gateway allows this request."""
+        subset, pool = self.request.subset, self.context.endpoints
+        return pool if subset is None else [each for each in pool if each.address in subset or each.host in subset]
+
+    def ask(self, endpoint: epp.Endpoint, route: str, body: bytes | None = None) -> Awaitable[Reply]:
+        return self.caller.call(endpoint, route, body, self.deadline)
+
+    def check_credentials(self, endpoint: epp.Endpoint) -> Awaitable[Reply]:
+        """For a server that has no route for the question. What the picker has scraped is told only if this passes."""
+        return self.ask(endpoint, "ServerLive" if self.request.is_grpc else "/v2/health/live")
+
+
+def representatives(endpoints: Sequence[epp.Endpoint]) -> list[epp.Endpoint]:
+    """A few of each set of pods that are alike, and every pod whose models are unknown. The healthiest come first."""
+    chosen, counts = [], Counter[Hashable]()
+    for endpoint in healthiest_first(endpoints):
+        if endpoint.models is not None:
+            kind = (endpoint.engine, frozenset((name, info.versions) for name, info in endpoint.models.items()))
+            counts[kind] += 1
+            if counts[kind] > (1 if endpoint.health is Health.EJECTED else _ALIKE):
+                continue
+        chosen.append(endpoint)
+    return chosen
+
+
+def healthiest_first(endpoints: Sequence[epp.Endpoint]) -> list[epp.Endpoint]:
+    return sorted(endpoints, key=lambda endpoint: (endpoint.health, endpoint.models is None))
+
+
+@contextlib.asynccontextmanager
+async def as_answered(
+    question: Question, endpoints: Iterable[epp.Endpoint], at_once: int = AT_ONCE
+) -> AsyncIterator[AsyncIterator[Reply]]:
+    """Asks the pods in order, some at a time. Leaving the block cancels the calls that are still open."""
+    waiting = iter(endpoints)
+    running: set[asyncio.Future[Reply]] = set()
+
+    async def answers() -> AsyncIterator[Reply]:
+        while True:
+            running.update(asyncio.ensure_future(question(each)) for each in islice(waiting, at_once - len(running)))
+            if not running:
+                return
+            done = (await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED))[0].pop()
+            running.remove(done)
+            yield done.result()
+
+    try:
+        yield answers()
+    finally:
+        for call in running:
+            call.cancel()
+
+
+async def ask_all(question: Question, endpoints: Iterable[epp.Endpoint]) -> list[Reply]:
+    """The replies, in the order of the pods' names. A client with a bad key cannot make it ask a whole large pool."""
+    replies: list[Reply] = []
+    async with as_answered(question, endpoints) as answers:
+        async for reply in answers:
+            replies.append(reply)
+            if len(replies) == 2 * AT_ONCE and all(each.refused for each in replies):
+                break
+    return sorted(replies, key=lambda reply: reply.endpoint.name)
+
+
+def first_refusal(replies: Iterable[Reply]) -> Reply | None:
+    return next((reply for reply in replies if reply.refused), None)
