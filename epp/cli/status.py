@@ -101,7 +101,8 @@ def _endpoint_row(endpoint: dict[str, Any]) -> list[str]:
 def _health(endpoint: dict[str, Any]) -> list[str]:
     health = endpoint.get("health", "ejected" if endpoint["ejected"] else "healthy")
     reporters = ", ".join(endpoint.get("health_reporters", ()))
-    return [] if health == "healthy" else [f"{health} ({reporters})" if reporters else health]
+    is_told = health == "healthy" or any(health in note for note in endpoint["notes"])
+    return [] if is_told else [f"{health} ({reporters})" if reporters else health]
 
 
 def _queue_row(band: dict[str, Any]) -> list[str]:

@@ -2,10 +2,8 @@
 
 import asyncio
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from statistics import median
 from typing import NamedTuple
 
 from epp.api.endpoint import Endpoint, Health
@@ -16,14 +14,11 @@ from epp.telemetry.endpoints import EndpointMetrics
 from epp.telemetry.pool import has_stale_metrics
 from epp.telemetry.recent import Ratio, Rises
 from epp.telemetry.reuse import PromptReuse
+from epp.telemetry.slowness import SLOW_FACTOR, slower_than_the_rest
 
 log = logging.getLogger(__name__)
 
 REVIEW_SECONDS = 5.0
-SLOW_FACTOR = 3.0
-SLOW_SECONDS = 0.05
-"""The least difference in latency that is worth a word."""
-SLOW_STANDARD_ERRORS = 4.0
 FAILING_SHARE = 0.2
 LEAST_FAILURES = 2.5
 """Three recent ones: a count fades from the moment that it is made."""
@@ -87,7 +82,7 @@ class Findings:
 
     def _about(self, endpoint: Endpoint) -> Iterator[Finding]:
         name, metrics, failures = endpoint.name, endpoint.metrics, self._endpoints.traffic[endpoint].failures
-        failed = f"{failures.share or 0:.0%} of its recent requests failed"
+        failed = f"{failures.part:.0f} of its last {failures.whole:.0f} requests failed"
         if metrics is not None and metrics.asleep:
             yield Finding("sleeping-endpoint", name, f"{name} is asleep, and gets no requests until it is woken.")
         elif endpoint.health is not Health.HEALTHY:
@@ -108,31 +103,15 @@ class Findings:
             peers[endpoint.labels.get(ROLE_LABEL), frozenset(endpoint.models or ())].append(endpoint)
         speeds = self._endpoints.speeds()
         for group in peers.values():
-            by_latency = dict(self._slower_than_the_rest(group))
+            by_latency = slower_than_the_rest({each: self._endpoints.traffic[each].duration for each in group})
             for endpoint in group:
-                cause, speed = by_latency.get(endpoint), speeds.get(endpoint)
-                if cause is None and speed and speed.relative < 1 / SLOW_FACTOR:
+                if slow := by_latency.get(endpoint):
+                    cause = f"its requests take {slow.times:.0f} times as long as the others' ({slow.seconds:.3g} s)"
+                elif (speed := speeds.get(endpoint)) and speed.relative < 1 / SLOW_FACTOR:
                     cause = f"it runs at {speed.relative:.2f} of a typical endpoint's speed"
-                if cause:
-                    yield Finding("slow-endpoint", endpoint.name, f"{endpoint.name} is slow: {cause}.")
-
-    def _slower_than_the_rest(self, group: Sequence[Endpoint]) -> Iterator[tuple[Endpoint, str]]:
-        """Answers differ in length, so a difference counts only if it is far beyond what chance would make."""
-        latencies = {each: self._endpoints.traffic[each].duration for each in group}
-        typical = {each: seconds for each, latency in latencies.items() if (seconds := latency.typical)}
-        count = sum(latency.count for latency in latencies.values())
-        if len(typical) < 2 or count < len(typical) + 5:
-            return
-        variance = sum(latency.scatter for latency in latencies.values()) / (count - len(typical))
-        usual = median(sorted(typical.values())[:-1])
-        for endpoint, seconds in typical.items():
-            own = latencies[endpoint].count
-            if own < 1.5 or seconds < max(SLOW_FACTOR * usual, usual + SLOW_SECONDS):
-                continue
-            standard_error = math.sqrt(variance * (1 / own + 1 / (count - own)))
-            if math.log(seconds / usual) > SLOW_STANDARD_ERRORS * standard_error:
-                times = seconds / usual
-                yield endpoint, f"its requests take {times:.0f} times as long as the others' ({seconds:.3g} s)"
+                else:
+                    continue
+                yield Finding("slow-endpoint", endpoint.name, f"{endpoint.name} is slow: {cause}.")
 
     def _thrashing(self, pool: Sequence[Endpoint]) -> Iterator[Finding]:
         reuse, hits = self._reuse.recent, Ratio()

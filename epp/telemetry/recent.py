@@ -8,6 +8,7 @@ from epp.api.metrics import LabelValues, MetricSet
 
 HALF_LIFE_SECONDS = 30.0
 SHORTEST_SECONDS = 1e-4
+LATEST_KEPT = 3
 
 
 @dataclass(slots=True)
@@ -19,11 +20,14 @@ class Latency:
     count: float = 0.0
     logs: float = 0.0
     squares: float = 0.0
+    latest: tuple[float, ...] = ()
+    """The last few, in seconds."""
 
     def observe(self, seconds: float) -> None:
         log = math.log(max(seconds, SHORTEST_SECONDS))
         if self.count > self.memory - 1:
             self.scale((self.memory - 1) / self.count)
+        self.latest = (*self.latest[1 - LATEST_KEPT :], seconds)
         self.count += 1
         self.logs += log
         self.squares += log * log

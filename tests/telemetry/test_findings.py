@@ -72,8 +72,9 @@ async def test_a_slow_pod_is_named_as_the_manual_shows_and_is_forgiven_in_time(t
 async def test_a_busy_pod_that_turns_slow_is_named_within_a_few_requests(traffic):
     for pod in [0, 1, 2] * 200:
         traffic.serve(pod)
-    for _ in range(12):
-        traffic.serve(1, seconds=3)
+    traffic.serve(1, seconds=30), traffic.serve(1), traffic.serve(1, seconds=3), traffic.serve(1, seconds=3)
+    assert traffic.found() == set()
+    traffic.serve(1, seconds=3)
     assert traffic.found() == {("slow-endpoint", "pod-1")}
 
 
@@ -83,6 +84,13 @@ async def test_answers_of_very_different_lengths_make_no_pod_slow(traffic):
         traffic.time += random.expovariate(0.5)
         traffic.serve(random.randrange(3), random.lognormvariate(1, 1.2))
         assert not (await traffic.client.get("/status")).json()["findings"]
+
+
+async def test_a_slow_pod_is_found_among_them_all_the_same(traffic):
+    random = Random(1)
+    for pod in [0, 1, 2] * 20:
+        traffic.serve(pod, random.lognormvariate(1, 1.2) * (15 if pod == 2 else 1))
+    assert traffic.found() == {("slow-endpoint", "pod-2")}
 
 
 async def test_a_pod_is_compared_only_with_those_of_its_role(traffic):
@@ -119,7 +127,7 @@ async def test_failing_sleeping_and_stale_pods(traffic, monkeypatch):
     traffic.pods[2].scrape_error = "port 8000 answered 500"
     found = (await traffic.client.get("/status")).json()["findings"]
     assert [each["kind"] for each in found] == ["failing-endpoint", "sleeping-endpoint", "stale-metrics"]
-    assert "75% of its recent requests" in found[0]["message"] and "answered 500" in found[2]["message"]
+    assert "3 of its last 4 requests" in found[0]["message"] and "answered 500" in found[2]["message"]
     assert traffic.page()("epp_endpoint_health", endpoint_name="pod-1") == 2
 
 
