@@ -5,8 +5,6 @@ from epp.yamlfiles.validation import Invalid
 
 NEAREST_TYPE = {
     # KV-cache events and other caches
-    "precise-prefix-cache-scorer": "prefix-cache-scorer",
-    "precise-prefix-cache-producer": "approx-prefix-cache-producer",
     # Latency prediction
     "predicted-latency-scorer": "latency-scorer",
     # Newer than the Go picker's last release
