@@ -172,7 +172,7 @@ class Inbound:
         body = request.body + self._take_validated() if self._validated else request.body
         if self._first_unit is not None and body and not self.body.upload.is_grpc:
             request._header_changes["content-length"] = str(len(body))
-        request.headers[DESTINATION] = request._header_changes[DESTINATION] = ",".join(result.addresses)
+        request.headers[DESTINATION] = ",".join(result.addresses)
         self._state = FORWARDING
         self._stream.routed()
         self.body.send_destination(scores, body, is_changed=body is not self._first_unit)

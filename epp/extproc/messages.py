@@ -10,6 +10,7 @@ from epp.requestcontrol.headers import DESTINATION
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 LB_NAMESPACE = "envoy.lb"
+_RESPONSE_BODY_TAG, _CHUNK_TAG = 5 << 3 | 2, 1 << 3 | 2
 _FILTER = "envoy.filters.http.ext_proc"
 _SERVED = f"{DESTINATION}-served"
 
@@ -51,6 +52,23 @@ ProcessingResponse: Any = _classes["epp.extproc.ProcessingResponse"]
 def read_headers(header_map: Message) -> dict[str, str]:
     # A slice is a list, made in one call; iterating over the field itself ends by raising an IndexError.
     return {h.key.lower(): (h.raw_value or h.value).decode("utf-8", "replace") for h in header_map.headers[:]}
+
+
+def read_small_chunk(data: bytes | memoryview) -> bytes:
+    """The response chunk in a message, if it is small and not the last; otherwise nothing.
+
+    One of these comes for each token, so it is read by position and not decoded.
+    """
+    if len(data) < 7 or data[0] != _RESPONSE_BODY_TAG:
+        return b""
+    # The message's length, the chunk's tag, and the chunk's length. Each length is a varint of one byte or two.
+    if data[1] < 0x80:
+        start, size = 4, data[3]
+        is_alone = data[2] == _CHUNK_TAG and data[1] == size + 2
+    else:
+        start, size = 6, data[4] - 0x80 + (data[5] << 7)
+        is_alone = data[3] == _CHUNK_TAG and data[4] >= 0x80 > data[5] and data[1] - 0x80 + (data[2] << 7) == size + 3
+    return bytes(data[start : start + size]) if is_alone and start + size <= len(data) else b""
 
 
 def read_modes(first: Message) -> Modes:

@@ -69,18 +69,28 @@ def headers_reply(kind: str, edited: HeaderEditing, modes: tuple[int, int] | Non
 
 def routing(kind: str, request: HeaderEditing, scores: Mapping[str, float] | None) -> Message:
     """The destination goes out twice: some gateways read the header, and others the metadata."""
-    destination = request.headers[DESTINATION]
+    changes = request._header_changes
     # A route may match on the destination. But a rewritten path could match another pool's route, or none.
-    match_again = ":path" not in request._header_changes
-    reply = _header_changes(kind, request)
-    getattr(reply, kind).response.clear_route_cache = match_again
-    metadata = reply.dynamic_metadata.fields[LB_NAMESPACE].struct_value.fields
-    metadata[DESTINATION].string_value = destination
+    reply = ProcessingResponse.FromString(_destination(kind, request.headers[DESTINATION], ":path" not in changes))
+    changes.pop(DESTINATION, None)  # The removal of a client's copy, which ours overwrites.
+    change_headers(getattr(reply, kind).response.header_mutation, changes)
+    changes.clear()
     if scores:
+        metadata = reply.dynamic_metadata.fields[LB_NAMESPACE].struct_value.fields
         by_address = metadata[f"{DESTINATION}-scores"].struct_value.fields
         for address, score in scores.items():
             by_address[address].number_value = score
     return reply
+
+
+@lru_cache(maxsize=4096)
+def _destination(kind: str, addresses: str, match_routes_again: bool) -> bytes:
+    reply = ProcessingResponse()
+    common = getattr(reply, kind).response
+    common.clear_route_cache = match_routes_again
+    change_headers(common.header_mutation, {DESTINATION: addresses})
+    reply.dynamic_metadata.fields[LB_NAMESPACE].struct_value.fields[DESTINATION].string_value = addresses
+    return encode(reply)
 
 
 def override_modes(reply: Message, request_mode: int, response_mode: int) -> None:

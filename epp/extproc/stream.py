@@ -70,15 +70,11 @@ class Stream:
         if self._is_done:
             return
         try:
-            message = messages.ProcessingRequest.FromString(data)
-            kind = message.WhichOneof("request")
-            if kind == "response_body" and self._outbound is not None:  # One of these comes for each token.
-                body = message.response_body
-                self._outbound.response_body(body.body, end := body.end_of_stream)
-                if end:
-                    self._end(aborted=False)
+            if self._outbound is not None and (chunk := messages.read_small_chunk(data)):
+                self._outbound.response_body(chunk, False)
             else:
-                self._dispatch(kind, message)
+                message = messages.ProcessingRequest.FromString(data)
+                self._dispatch(message.WhichOneof("request"), message)
         except CRASHES as error:
             self.fail(error)
 
@@ -125,6 +121,10 @@ class Stream:
                 self._inbound.request_trailers()
         elif kind == "response_headers":
             self._on_response_headers(message, self._modes)
+        elif kind == "response_body" and self._outbound is not None:
+            self._outbound.response_body(message.response_body.body, message.response_body.end_of_stream)
+            if message.response_body.end_of_stream:
+                self._end(aborted=False)
         elif kind == "response_trailers" and self._outbound is not None:
             self._outbound.response_trailers(message.response_trailers.trailers)
             self._end(aborted=False)

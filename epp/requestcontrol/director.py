@@ -102,6 +102,7 @@ class Director:
         self.trust.apply(request)
         exchange = Exchange(request, pipeline.parser_for(request), pipeline, pipeline.plugins.for_protocol(""))
         pipeline.hold()
+        pipeline.hooks.count_request()
         return exchange
 
     def route(self, exchange: Exchange, body: bytes | None) -> asyncio.Task[None] | None:

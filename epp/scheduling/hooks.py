@@ -16,6 +16,7 @@ T = TypeVar("T")
 DURATION_BOUNDS = (0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1)
 CRASHES = (Exception, asyncio.CancelledError, SystemExit, GeneratorExit, BaseExceptionGroup)
 """All that a hook can raise by its own fault. A cancelled future or a `sys.exit()` must not reach the transport."""
+_ALWAYS_TIMED, _TIMED_ONE_IN = 256, 16
 _LABELS = ("extension_point", "plugin_type", "plugin_name")
 
 
@@ -45,30 +46,40 @@ class Hooks:
         )
         self._errors = metrics.counter("epp_plugin_errors_total", "Hooks that raised or returned nonsense.", _LABELS)
         self._timers = _Timers(durations)
+        self._requests = 0
+        self._weight = 1
+        """How many calls each one stands for in the timers. At 0, calls are not timed."""
         self.log = SparseLog(logging.getLogger(__name__))
+
+    def count_request(self) -> None:
+        """Timing a hook costs as much as most hooks do, so after the first requests only a sample is timed."""
+        self._requests += 1
+        if self._requests > _ALWAYS_TIMED:
+            self._weight = 0 if self._requests % _TIMED_ONE_IN else _TIMED_ONE_IN
 
     def required(self, point: str, plugin: Plugin, hook: Callable[..., T], *args: Any) -> T:
         """Calls a hook that the request cannot do without. Its crash is a 500, never the client's mistake."""
-        started = perf_counter()
         try:
-            return hook(*args)
+            return self._timed(point, plugin, hook, args) if self._weight else hook(*args)
         except Reject:
             raise
         except CRASHES as error:
             raise self.failed(point, plugin, error) from None
-        finally:
-            self._timers[point, plugin].observe(perf_counter() - started)
 
     def optional(self, point: str, plugin: Plugin, hook: Callable[..., T], *args: Any) -> T | None:
         """Calls a hook whose failure is counted and passed over."""
-        started = perf_counter()
         try:
-            return hook(*args)
+            return self._timed(point, plugin, hook, args) if self._weight else hook(*args)
         except CRASHES as error:
             self.failed(point, plugin, error)
             return None
+
+    def _timed(self, point: str, plugin: Plugin, hook: Callable[..., T], args: tuple[Any, ...]) -> T:
+        weight, started = self._weight, perf_counter()
+        try:
+            return hook(*args)
         finally:
-            self._timers[point, plugin].observe(perf_counter() - started)
+            self._timers[point, plugin].observe(perf_counter() - started, weight)
 
     def failed(self, point: str, plugin: Plugin, error: BaseException) -> Reject:
         """Counts and logs a failure, and returns the refusal for it."""

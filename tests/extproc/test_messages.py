@@ -10,7 +10,7 @@ from envoy_data_plane.envoy.type import v3 as types
 from envoy_data_plane.google import protobuf
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 
-from epp.extproc.messages import BodyMode, ProcessingRequest
+from epp.extproc.messages import BodyMode, ProcessingRequest, read_small_chunk
 from tests.harness.tools import ROOT
 
 SAME_ON_THE_WIRE = {("int32", "enum"), ("bytes", "string"), ("message", "map")}
@@ -28,6 +28,19 @@ def test_every_field_is_envoys(name):
         assert kind == meta.proto_type or (kind, meta.proto_type) in SAME_ON_THE_WIRE
         if field.message_type and meta.proto_type != "map":
             assert field.message_type.name in their_fields[field.name].type
+
+
+@pytest.mark.parametrize("more", [{}, {"metadata_context": {"filter_metadata": {"envoy.lb": {}}}}])
+def test_a_chunk_that_is_read_by_position_is_the_one_that_was_sent(more):
+    read = 0
+    for size in (*range(300), *range(16_370, 16_400), 70_000):
+        chunk = b"\x0a" * size
+        for message in {"response_body": {"body": chunk, "end_of_stream": True}}, {"request_body": {"body": chunk}}:
+            assert not read_small_chunk(ProcessingRequest(**message, **more).SerializeToString())
+        found = read_small_chunk(ProcessingRequest(response_body={"body": chunk}, **more).SerializeToString())
+        assert found in (chunk, b"")
+        read += bool(found)
+    assert read > 300
 
 
 def test_body_modes_are_envoys():
