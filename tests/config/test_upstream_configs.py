@@ -1,27 +1,34 @@
-"""The public configs of the Go picker's projects: each routes requests, or is refused for a type that we list."""
+"""The public configs of the Go picker's projects: all route requests, but for two that name dropped types."""
 
+import csv
 import json
 import re
 
 import pytest
-import yaml
 
 from epp.api.endpoint import Endpoint, ServerMetrics
 from epp.api.errors import SetupError
-from epp.config.unsupported import NEAREST_TYPE
 from tests.harness.data import reference
 from tests.harness.inprocess import make_director, open_exchange
+from tests.harness.tools import ROOT
 
-OLDER, NEWER = (sorted(reference(f"upstream/{folder}").glob("*.yaml")) for folder in ("configs", "configs-newer"))
-FILES = OLDER + NEWER
+UPSTREAM = reference("upstream")
+FILES = sorted(UPSTREAM.glob("configs*/*.yaml"))
+DROPPED_TYPES = {
+    "configs/ai-gateway-1.yaml": {
+        *("low-queue-filter", "least-queue-filter", "least-kv-cache-filter"),
+        *("lora-affinity-filter", "decision-tree-filter", "kv-cache-scorer"),
+    },
+    "configs/gie-6.yaml": {"predicted-latency-scorer"},
+}
 SET = "disaggregatedset.x-k8s.io"
 ROLES = ("decode", "prefill", "encode")
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
 CHAT = {"model": "m", "messages": [{"role": "user", "content": [{"type": "text", "text": "word " * 500}, IMAGE]}]}
 
 
-def unsupported_types(path):
-    return {plugin["type"] for plugin in yaml.safe_load(path.read_text()).get("plugins", [])} & NEAREST_TYPE.keys()
+def rows(path):
+    return list(csv.DictReader(path.read_text().splitlines(), delimiter="\t"))
 
 
 def set_labels(path, role):
@@ -30,17 +37,14 @@ def set_labels(path, role):
     return {f"{SET}/name": name[1], f"{SET}/revision": "one", f"{SET}/role": role} if name else {}
 
 
-SUPPORTED = [path for path in FILES if not unsupported_types(path)]
+def test_the_go_picker_refuses_those_that_we_do():
+    verdicts = {row["file"]: row["go"] for row in rows(reference("captures/go-picker/verdicts.tsv"))}
+    assert sorted(UPSTREAM / name for name in verdicts) == FILES
+    assert (len(FILES), {verdicts[name] for name in DROPPED_TYPES}) == (145, {"refuses"})
 
 
-@pytest.mark.parametrize(("files", "count", "least"), [(OLDER, 125, 83), (NEWER, 20, 10)])
-def test_how_many_are_supported(files, count, least):
-    assert len(files) == count
-    assert len(set(files) & set(SUPPORTED)) >= least
-
-
-@pytest.mark.parametrize("path", SUPPORTED, ids=lambda path: path.stem)
-async def test_a_supported_config_routes(path):
+@pytest.mark.parametrize("path", sorted(set(FILES) - {UPSTREAM / name for name in DROPPED_TYPES}), ids=lambda p: p.stem)
+async def test_a_config_routes(path):
     endpoints = [
         Endpoint(
             name=f"{role}-{n}",
@@ -70,8 +74,19 @@ async def test_a_supported_config_routes(path):
     assert not director.context.metrics.counters["epp_plugin_errors_total"].series
 
 
-@pytest.mark.parametrize("path", [path for path in FILES if path not in SUPPORTED], ids=lambda path: path.stem)
-def test_any_other_is_refused_for_a_listed_type(path):
-    names = "|".join(unsupported_types(path))
-    with pytest.raises(SetupError, match=rf"(?m)^the config:\d+: plugins\[\d+\]\.type: '({names})' is not supported; "):
-        make_director(path.read_text())
+@pytest.mark.parametrize("name", DROPPED_TYPES)
+def test_a_refusal_names_every_dropped_type(name):
+    with pytest.raises(SetupError) as refusal:
+        make_director((UPSTREAM / name).read_text())
+    assert set(re.findall(r"'([\w-]+)' is not supported; the nearest", str(refusal.value))) == DROPPED_TYPES[name]
+
+
+def test_the_migration_page_has_a_row_for_each_guide():
+    sources = [row for folder in UPSTREAM.glob("configs*") for row in rows(folder / "SOURCES.tsv")]
+    guides = {row["path"].split("/")[1] for row in sources if row["path"].startswith("guides/")}
+    page = (ROOT / "docs" / "migrating.md").read_text()
+    assert guides == set(
+        re.findall(
+            r"`([\w-]+)`", "".join(re.findall(r"(?m)^\|[^|]*", page.split("## llm-d's guides")[1].split("\n## ")[0]))
+        )
+    )
