@@ -33,9 +33,11 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_table_of_limits_has_every_limit_and_its_default():
-    rows = dict(re.findall(r"^\| `(--[\w-]+)` \| `(\w+)`", (ROOT / "docs/operating.md").read_text(), re.MULTILINE))
+    rows = dict(re.findall(r"^\| `(--[\w-]+)` \| ([^|]+) \|", (ROOT / "docs/operating.md").read_text(), re.MULTILINE))
     limits = [a for a in flags.build_parser()._actions if re.match("--max-|--body-", a.option_strings[0])]
-    assert rows == {action.option_strings[0]: str(action.default) for action in limits}
+    assert rows.keys() == {action.option_strings[0] for action in limits}
+    for action in limits:
+        assert (f"`{action.default}`" if action.default else "Unset") in rows[action.option_strings[0]]
 
 
 def test_the_operating_pages_config_routes():

@@ -4,15 +4,13 @@ from epp.yamlfiles.tree import Node
 from epp.yamlfiles.validation import Invalid
 
 NEAREST_TYPE = {
-    # KV-cache events and other caches
-    # Latency prediction
-    "predicted-latency-scorer": "latency-scorer",
     # Newer than the Go picker's last release
-    "kv-events-source": "approx-prefix-cache-producer",
+    "kv-events-source": "precise-prefix-cache-producer",
     "models-responder": "models-data-source",
     "k8s-peer-discovery": "redis-syncer",
     "outlen-bucket": "marginal-cost-scorer",
     # Gone from the Go picker too
+    "predicted-latency-scorer": "latency-scorer",
     "decision-tree-filter": "utilization-filter",
     "low-queue-filter": "utilization-filter",
     "least-queue-filter": "queue-scorer",
