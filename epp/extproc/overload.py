@@ -113,7 +113,9 @@ class Backlog:
     def check(self, priority: int, now: float) -> None:
         """Refuses a request that would wait too long: more are ahead of it than were served in that time."""
         ahead = sum(len(band) for rank, band in self._bands.items() if rank >= priority)
-        if ahead > self._served_lately(now) or self._overload.outranked(priority, now):
+        # Until the backlog has stood that long, the number served shows the demand and not what could be served.
+        is_too_long = ahead > self._served_lately(now) and now - self._standing_since >= self._overload.max_delay
+        if is_too_long or self._overload.outranked(priority, now):
             raise self._overload.refusal(priority, now)
 
     def join(self, waiter: Waiter, priority: int) -> None:

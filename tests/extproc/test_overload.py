@@ -84,7 +84,9 @@ async def test_a_standing_backlog_is_cut_short_and_the_picker_keeps_serving(time
     assert {call.refusal[0] for call in refused} == {429} and all(call.was_refused_on_headers for call in refused)
     assert Rig.validated == sum(bool(call.destination) for call in rig.calls)
     assert rig.picker.overload.busy_ratio() == 1
-    assert rig.send().refusal is None
+    burst = [rig.send() for _ in range(20)]
+    await rig.settle()
+    assert all(call.destination for call in burst)
 
 
 @pytest.mark.parametrize("body", [{}, {"body": LARGE, "headers": {"content-length": str(len(LARGE))}}])
