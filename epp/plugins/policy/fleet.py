@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import epp
 from epp.experimental import Speed
 from epp.plugins.policy.ledger import Booking, Ledger
+from epp.plugins.policy.ranking import Ranking
+from epp.plugins.policy.reuse import Reuse
 from epp.plugins.policy.service_times import ServiceTimes
 from epp.plugins.policy.speeds import StepModel, Work, attention_pairs
 from epp.plugins.policy.traffic import Traffic
@@ -13,7 +15,8 @@ from epp.plugins.policy.traffic import Traffic
 
 class Fleet:
     def __init__(self) -> None:
-        self.speeds, self.traffic, self.service_times = speeds, traffic, _ = StepModel(), Traffic(), ServiceTimes()
+        self.speeds, self.traffic = speeds, traffic = StepModel(), Traffic()
+        self.service_times, self.reuse, self.ranking = ServiceTimes(), Reuse(), Ranking()
         self.ledgers = epp.Slot(lambda endpoint: Ledger(endpoint, speeds, traffic))
         self._last_asked: tuple[Sequence[epp.Endpoint], list[Ledger]] = ((), [])
 
@@ -21,6 +24,16 @@ class Fleet:
         if endpoints is not self._last_asked[0]:  # Most requests are offered the same tuple: the whole pool.
             self._last_asked = (tuple(endpoints), list(map(self.ledgers.__getitem__, endpoints)))
         return self._last_asked[1]
+
+    def mean_use(self, ledgers: Sequence[Ledger]) -> tuple[float, float]:
+        """The mean load and KV use. In a large pool they are the pool's, since a short list would flatter them."""
+        if ranked := len(self.ranking):
+            return self.ranking.total_load / ranked, self.ranking.total_kv_usage / ranked
+        load = kv_usage = 0.0
+        for ledger in ledgers:
+            load += ledger.endpoint.in_flight + ledger.bypassing
+            kv_usage += ledger.kv_usage
+        return load / len(ledgers), kv_usage / len(ledgers)
 
     def speed(self, endpoint: epp.Endpoint, now: float) -> Speed | None:
         speeds, ledger = self.speeds, self.ledgers[endpoint]
@@ -45,7 +58,7 @@ class Fleet:
         ledger, usage, endpoint = booking.ledger, response.usage, response.endpoint
         prefill = booking.prefill_tokens
         if usage is not None and usage.prompt_tokens is not None and usage.cached_tokens is not None:
-            prompt, prefill = usage.prompt_tokens, max(1, usage.prompt_tokens - usage.cached_tokens)
+            prompt, prefill = max(1, usage.prompt_tokens), max(1, usage.prompt_tokens - max(0, usage.cached_tokens))
         pairs = attention_pairs(prefill, prompt)
         running = min(ledger.slots, endpoint.load)
         scale = running / len(ledger.bookings)  # Requests that we cannot see are taken to be like ours.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import epp
 from epp.experimental import Forecast
+from epp.plugins.policy.eviction import EvictionOrder
 from epp.plugins.policy.meter import CounterMeter, requests_on
 from epp.plugins.policy.speeds import StepModel, attention_pairs
 from epp.plugins.policy.traffic import Traffic
@@ -66,6 +67,7 @@ class Ledger:
         self.kv_tokens = 0.0
         """In use, or wanted by requests that have yet to start."""
         self.kv_capacity = math.inf
+        self.eviction_order = EvictionOrder()
         self._speeds, self._traffic, self._meter = speeds, traffic, CounterMeter()
         self._metrics: epp.ServerMetrics | None = None
         self._positions: deque[float] = deque(maxlen=_REMEMBERED_BOOKINGS)

@@ -18,6 +18,8 @@ from epp.experimental import (
 from epp.plugins.policy.costs import prefill_costs, serving_costs
 from epp.plugins.policy.fleet import Fleet
 from epp.plugins.policy.ledger import Booking, context_weight
+from epp.plugins.policy.ranking import HOLDERS, LARGE_POOL
+from epp.plugins.prefix.producer import ApproxPrefixCacheProducer
 from epp.plugins.prefix.reader import ReadsPrefixes
 
 _ERROR_BOUNDS = (0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 1, 2, 5)
@@ -35,6 +37,12 @@ class FleetModel(ReadsPrefixes, Forecaster, Bookkeeper, ResponseStart, epp.Respo
     def setup(self) -> None:
         super().setup()
         self.fleet = self.context.keep(("fleet-model", self.name), Fleet)
+        # The approximate index mirrors the caches with their ages, even where a precise one does the matching.
+        own = self.prefixes
+        self.mirrors = (
+            own if isinstance(own, ApproxPrefixCacheProducer) else self.context.require(ApproxPrefixCacheProducer)
+        )
+        self.mirrors.remember_evicted()
         self.bookings: epp.Slot[Booking] = epp.Slot()
         """By placement. The serving one is also filed under its request."""
         self._loads_at_start: epp.Slot[float] = epp.Slot()
@@ -71,34 +79,43 @@ class FleetModel(ReadsPrefixes, Forecaster, Bookkeeper, ResponseStart, epp.Respo
             return [prompt] * len(endpoints)
         # A hit that saves less than a step is not worth any crowding.
         least = prices.steps / prices.prefill_tokens / size
-        blocks = [held.get(endpoint, 0) for endpoint in endpoints]
-        return [max(1, prompt - count * size) if count > least else prompt for count in blocks]
+        blocks = list(map(held.get, endpoints))
+        left = {count: max(1, prompt - count * size) if count and count > least else prompt for count in set(blocks)}
+        return list(map(left.__getitem__, blocks))
+
+    def least_prefill_seconds(self, request: epp.Request) -> float:
+        """The request's prefill on a typical endpoint that held as much of it as any does."""
+        speeds, prompt = self.fleet.speeds, request.prompt_tokens
+        work = speeds.prefill_work(max(1, prompt - self._most_cached(request)), prompt)
+        return speeds.typical * speeds.prices.prefill_tokens * work
+
+    def shortlist(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> list[int]:
+        """The positions of the endpoints that are worth costing, in a large pool."""
+        self._rank_newcomers()
+        holders = self.prefixes.match(request).longest(4 * HOLDERS) if has_prompt(request) else ()
+        return self.fleet.ranking.shortlist(endpoints, holders)
+
+    def shortlisted(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> Sequence[epp.Endpoint]:
+        """The same as endpoints, and all of them in a small pool."""
+        return endpoints if len(endpoints) <= LARGE_POOL else [endpoints[n] for n in self.shortlist(request, endpoints)]
 
     def on_placed(self, request: epp.Request, placement: Placement) -> None:
-        fleet, endpoint, prompt = self.fleet, placement.endpoint, request.prompt_tokens
-        if not has_prompt(request):
-            if placement.stage is Stage.SERVE:
-                self._loads_at_start[request] = endpoint.load
-            return
-        now, ledger = self.context.now(), fleet.ledgers[endpoint]
-        tokens = max(1, prompt - self.prefixes.match(request).cached_tokens(endpoint))
-        if placement.stage is Stage.PREFILL:
-            self.bookings[placement] = ledger.book(now, tokens, prompt, 0, tokens)
+        ranking = self.fleet.ranking
+        if has_prompt(request) and placement.stage in (Stage.SERVE, Stage.PREFILL):
+            self._book(request, placement)
         elif placement.stage is Stage.SERVE:
-            output, split = fleet.traffic.expected_output(request), _is_split(request)
-            context = context_weight(prompt, output)
-            booking = ledger.book(now, 0 if split else tokens, prompt, context, tokens + int(output))
-            self.bookings[placement] = self.bookings[request] = booking
-            fleet.traffic.saw_prompt(prompt, tokens, split)
-            all_requests = max(1, endpoint.in_flight) / len(ledger.bookings)  # Other replicas prefill as much as we.
-            stall = booking.prefill_work * ledger.timings(now)[1] * all_requests
-            fleet.traffic.saw_stall(stall / max(1, len(self.context.endpoints)), now)
-            fleet.speeds.review(now)
+            self._loads_at_start[request] = placement.endpoint.load
+        self._rank_newcomers()
+        self._reassess(placement.endpoint)
+        if len(ranking):  # Other replicas' load, and time, change an endpoint's cost with no event here.
+            ranking.turn += 1
+            self._reassess(ranking.members[ranking.turn % len(ranking.members)])
 
     def on_start(self, request: epp.Request, response: epp.Response) -> None:
         booking = self.bookings.get(request)
         if booking is not None and _shows_first_token(request, response) and response.outcome is Outcome.SUCCEEDED:
             booking.ledger.saw_first_token(booking, self.context.now())
+            self._rank(response.endpoint)
 
     def on_complete(self, request: epp.Request, response: epp.Response) -> None:
         # A failure or a disconnect ends early, and a fallback starts late: neither says how fast the endpoint is.
@@ -114,20 +131,77 @@ class FleetModel(ReadsPrefixes, Forecaster, Bookkeeper, ResponseStart, epp.Respo
         fleet, endpoint, now = self.fleet, placement.endpoint, self.context.now()
         if (booking := self.bookings.pop(placement)) is not None:
             booking.ledger.release(booking, now)
-        if not request.does_inference or placement.stage is Stage.NONE or not (ledger := fleet.ledgers.get(endpoint)):
+            if placement.stage is Stage.SERVE:
+                fleet.reuse.saw_release(self.mirrors.released_tokens)
+        if placement.stage is Stage.NONE or not (ledger := fleet.ledgers.get(endpoint)):
             return
-        if why is Outcome.SUCCEEDED:
+        if why is Outcome.SUCCEEDED and request.does_inference:
             ledger.failures = 0.0
             if placement.stage is Stage.SERVE:
                 fleet.traffic.saw_success(max(1e-3, now - placement.placed_at))
-        elif why in _FAILURES:
+        elif why in _FAILURES and request.does_inference:
             ledger.saw_failure(now)
+        self._reassess(endpoint)
 
     def on_scraped(self, endpoint: epp.Endpoint) -> None:
-        self.fleet.ledgers[endpoint].read_metrics()
+        ledger = self.fleet.ledgers[endpoint]
+        capacity = ledger.kv_capacity
+        ledger.read_metrics()
+        if self.mirrors.sharing or ledger.kv_capacity != capacity:  # Nothing else changes a mirror unannounced.
+            self._reassess(endpoint)
+        else:
+            self._rank(endpoint)
+
+    def on_cache_emptied(self, endpoint: epp.Endpoint) -> None:
+        self._reassess(endpoint)
 
     def on_endpoint_removed(self, endpoint: epp.Endpoint) -> None:
         self.fleet.ledgers.pop(endpoint)  # Each holds the other, and would wait for a full garbage collection.
+
+    def _most_cached(self, request: epp.Request) -> int:
+        match = self.prefixes.match(request)
+        return sum(map(match.cached_tokens, match.longest(1)))
+
+    def _book(self, request: epp.Request, placement: Placement) -> None:
+        fleet, endpoint, prompt, now = self.fleet, placement.endpoint, request.prompt_tokens, self.context.now()
+        ledger, traffic = fleet.ledgers[endpoint], fleet.traffic
+        tokens = max(1, prompt - self.prefixes.match(request).cached_tokens(endpoint))
+        if placement.stage is Stage.PREFILL:
+            self.bookings[placement] = ledger.book(now, tokens, prompt, 0, tokens)
+            return
+        output, split = traffic.expected_output(request), _is_split(request)
+        if self.bookings.get(request) is None:  # A fallback is not another use of the prompt.
+            fleet.reuse.saw_prompt(self.mirrors.last_used(request), self._most_cached(request), now)
+            traffic.saw_prompt(prompt, tokens, split)
+        booking = ledger.book(now, 0 if split else tokens, prompt, context_weight(prompt, output), tokens + int(output))
+        self.bookings[placement] = self.bookings[request] = booking
+        all_requests = max(1, endpoint.in_flight) / len(ledger.bookings)  # Other replicas prefill as much as we do.
+        stall = booking.prefill_work * ledger.timings(now)[1] * all_requests
+        traffic.saw_stall(stall / max(1, len(self.context.endpoints)), now)
+        self.mirrors.usual_answer_tokens = traffic.output_tokens
+        fleet.speeds.review(now)
+
+    def _reassess(self, endpoint: epp.Endpoint) -> None:
+        """Brings up to date what scoring reads of an endpoint, and must not work out afresh for each request."""
+        ledger = self.fleet.ledgers[endpoint]
+        answers = len(ledger.bookings) * self.fleet.traffic.output_tokens
+        ledger.eviction_order.read(self.mirrors.mirror(endpoint), answers)
+        self._rank(endpoint)
+
+    def _rank_newcomers(self) -> None:
+        if (members := self.context.endpoints) is not self.fleet.ranking.members:
+            for endpoint in self.fleet.ranking.set_members(members):
+                self._rank(endpoint, is_new=True)
+
+    def _rank(self, endpoint: epp.Endpoint, is_new: bool = False) -> None:
+        fleet, traffic = self.fleet, self.fleet.traffic
+        if is_new or endpoint in fleet.ranking:
+            ledger, usual = fleet.ledgers[endpoint], [int(traffic.uncached_tokens)]
+            costs = serving_costs(
+                fleet, [ledger], usual, int(traffic.prompt_tokens), traffic.output_tokens, self.context.now()
+            )
+            load = endpoint.in_flight + ledger.bypassing
+            fleet.ranking.rank(endpoint, costs.total(0) / fleet.speeds.typical, load, ledger.kv_usage)
 
     def _learn_from_answer(self, request: epp.Request, response: epp.Response, booking: Booking, now: float) -> None:
         """It needs usage, or at least a stream whose events can be counted."""
@@ -139,9 +213,9 @@ class FleetModel(ReadsPrefixes, Forecaster, Bookkeeper, ResponseStart, epp.Respo
         if streamed and not split and fleet.speeds.samples:
             self._record_error("first_token", booking.forecast[0], booking.first_token_at - response.routed_at)
             self._record_error("token", booking.forecast[1], (now - booking.first_token_at) / max(1, output - 1))
-        if not booking.ledger.is_metered and fleet.speeds.wants(response.endpoint, now):
-            fleet.traffic.saw_answers(output)
-            if not split:
+        if not booking.ledger.is_metered:
+            fleet.traffic.saw_answers(output / request.choices)
+            if not split and request.choices == 1 and fleet.speeds.wants(response.endpoint, now):
                 fleet.learn_from_response(booking, response, request.prompt_tokens, output, streamed, now)
 
     def _record_error(self, figure: str, forecast: float, measured: float) -> None:

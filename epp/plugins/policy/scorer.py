@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 import epp
+from epp.experimental import Shortlister
 from epp.plugins.policy.model import UsesFleetModel, has_prompt
 
 
-class MarginalCostScorer(UsesFleetModel, epp.Scorer):
+class MarginalCostScorer(UsesFleetModel, epp.Scorer, Shortlister):
     """Prefers the endpoint where the request adds the least time: its wait, its prefill, and what it costs the others.
 
     It has no weights, and learns each endpoint's speed and capacity as it goes. The best endpoint scores 1, and one
@@ -14,6 +15,9 @@ class MarginalCostScorer(UsesFleetModel, epp.Scorer):
     """
 
     type_name = "marginal-cost-scorer"
+
+    def shortlist(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> list[int]:
+        return self.model.shortlist(request, endpoints)
 
     def score(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> list[float]:
         if has_prompt(request):

@@ -12,7 +12,9 @@ MEMORY_SECONDS = 30.0
 
 _REVIEW_SECONDS = 0.5
 _REVIEWED_PER_SECOND = 200
-_SAMPLE_SECONDS = 0.2
+_SAMPLE_SECONDS = 1.0
+_FIRST_SAMPLES = 300
+"""These are taken ten times as often."""
 _SAME_SPEED = 0.15
 _STANDARD_ERRORS = 4
 _LEAST_NOISE = 0.05**2
@@ -38,7 +40,7 @@ class Work(NamedTuple):
 
 
 def attention_pairs(new_tokens: float, prompt_tokens: float) -> float:
-    return new_tokens * (max(prompt_tokens, new_tokens) - new_tokens / 2)
+    return new_tokens * (prompt_tokens - new_tokens / 2)
 
 
 class _Tally:
@@ -83,12 +85,12 @@ class SpeedEstimates:
         return self._unusual if now < self._review_at + 5 * MEMORY_SECONDS else {}
 
     def slowness(self, endpoint: epp.Endpoint, now: float) -> float:
-        return self.unusual(now).get(endpoint, self.typical)
+        return self.unusual(now).get(endpoint, self.typical) if self._unusual else self.typical
 
     def wants(self, endpoint: epp.Endpoint, now: float) -> bool:
         """Whether another sample is due. A few of a busy endpoint's responses tell as much as all of them."""
         tally = self._tallies.get(endpoint)
-        return tally is None or now >= tally.at + _SAMPLE_SECONDS
+        return tally is None or now >= tally.at + (_SAMPLE_SECONDS if self.samples > _FIRST_SAMPLES else 0.1)
 
     def observe(self, endpoint: epp.Endpoint, work: Work, seconds: float, now: float) -> None:
         if seconds <= 0:
@@ -161,7 +163,7 @@ class StepModel(SpeedEstimates):
 
     def prefill_work(self, new_tokens: float, prompt_tokens: float) -> float:
         """A prefill's size with its attention counted, in tokens at the plain price."""
-        return new_tokens + self.parameters.attention * attention_pairs(new_tokens, prompt_tokens)
+        return new_tokens * (1 + self.parameters.attention * (prompt_tokens - new_tokens / 2))
 
     def _learn(self, work: Work, usual_work: Work, residual: float) -> None:
         super()._learn(work, usual_work, residual)

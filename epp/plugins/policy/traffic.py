@@ -52,7 +52,7 @@ class Traffic:
         if not request.generates_text:
             return 1.0
         limit = request.max_tokens
-        return max(1.0, self.output_tokens if limit is None else min(limit, self.output_tokens))
+        return request.choices * max(1.0, self.output_tokens if limit is None else min(limit, self.output_tokens))
 
     def _faded_share(self, now: float) -> float:
         return self._stalled_share * math.exp(min(0.0, self._stalled_at - now) / _PREFILL_MEMORY_SECONDS)

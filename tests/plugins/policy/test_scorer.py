@@ -1,8 +1,6 @@
 """The default policy, through the real Director, on a clock that the tests move."""
 
 import heapq
-import itertools
-import json
 from collections import Counter
 from random import Random
 
@@ -11,64 +9,9 @@ import pytest
 import epp
 from epp.experimental import Stage
 from epp.plugins.policy.scorer import MarginalCostScorer
-from epp.testing import make_endpoint, make_plugin, make_request
-from tests.harness.inprocess import make_director, make_endpoints, route
-
-CONFIG = "plugins: [{type: marginal-cost-scorer}]"
-INFER = {
-    "path": "/v2/models/m/infer",
-    "body": {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}]},
-}
-STREAM = {":status": "200", "content-type": "text/event-stream"}
-_serial = itertools.count()
-
-
-def completion(tokens=500, prefix="", **fields):
-    return {"body": {"model": "m", "prompt": prefix + f"{next(_serial):015} " * (tokens // 4), **fields}}
-
-
-def kv(usage, running=0, waiting=0):
-    return epp.ServerMetrics(waiting=waiting, running=running, kv_cache_usage=usage, block_size=16, block_count=10_000)
-
-
-class Rig:
-    def __init__(self, endpoints=2, config=CONFIG):
-        self.now = 100.0
-        self.director = make_director(config, endpoints, now=lambda: self.now)
-        self.pods = list(self.director.pool.endpoints)
-
-    def send(self, request, to=None):
-        if to is None:
-            return route(self.director, **request)
-        exchange = self.director.open({":method": "POST", ":path": request.get("path", "/v1/completions")})
-        exchange.subset = {to.address}
-        self.director.route(exchange, json.dumps(request["body"]).encode())
-        return exchange
-
-    def answer(self, exchange, status="200", output=None, served="", aborted=False):
-        self.director.responses.headers(exchange, {":status": status}, served)
-        body = json.dumps({"usage": {"completion_tokens": output}}).encode()
-        self.director.responses.chunk(exchange, body, True)
-        self.director.close(exchange, aborted=aborted)
-
-    def scrape(self, pod, metrics):
-        self.director.pool.record_metrics(pod, metrics, self.now)
-
-    def scores(self, request, stage=Stage.SERVE):
-        """From the scorer itself, so that ejection has no say."""
-        [scorer] = (plugin for plugin in self.director.plugins.all if isinstance(plugin, MarginalCostScorer))
-        parsed = make_request(request["body"], path=request.get("path", "/v1/completions"))
-        parsed.stage = stage
-        return scorer.score(parsed, self.pods)
-
-    def serve(self, make, seconds, rounds=40, **outcomes):
-        """Each pod in turn answers one request in its own time. `outcomes` are for the last pod's answers."""
-        for _ in range(rounds):
-            for pod, duration in zip(self.pods, seconds, strict=True):
-                exchange = self.send(make(), pod)
-                self.now += duration
-                self.answer(exchange, output=20, **(outcomes if pod is self.pods[-1] else {}))
-        self.now += 1
+from epp.testing import make_endpoint, make_plugin
+from tests.harness.inprocess import make_endpoints
+from tests.harness.policy import INFER, STREAM, Rig, completion, kv
 
 
 @pytest.fixture(params=[completion, lambda: INFER], ids=["llm", "oip"])

@@ -1,0 +1,146 @@
+"""Each term of the formula, worked out by hand at the prior prices."""
+
+import pytest
+
+from epp.experimental import Stage
+from epp.testing import make_endpoint, make_request
+from tests.harness.policy import Rig, completion, kv
+
+STEP, TOKEN, CONTEXT = 15e-3, 60e-6, 40e-9
+HISTORY = "sixteen bytes.. " * 1600
+"""6,400 tokens."""
+
+
+def prefill_seconds(new, prompt):
+    return new * TOKEN * (1 + 5e-6 * (prompt - new / 2))
+
+
+def costs_of(rig, request, stage=Stage.SERVE):
+    return rig.model.costs(make_request(request["body"]), rig.pods, stage)
+
+
+@pytest.fixture
+def rig():
+    """The first pod holds HISTORY and is idle. The second has five requests of others', and its cache is 90% in use."""
+    rig = Rig()
+    rig.answer(rig.send(completion(4, HISTORY), rig.pods[0]))
+    rig.now += 100
+    rig.scrape(rig.pods[0], kv(0.1))
+    rig.scrape(rig.pods[1], kv(0.9, running=5))
+    rig.model.fleet.traffic.prompt_tokens = rig.model.fleet.traffic.uncached_tokens = 4000
+    return rig
+
+
+def test_the_parts_of_a_serving_cost(rig):
+    rig.model.fleet.ledgers[rig.pods[1]].free_at = rig.now + 2
+    costs = costs_of(rig, completion(12_000, HISTORY, max_tokens=100))
+    new, least, weight = prefill_seconds(18_400, 18_400), prefill_seconds(12_000, 18_400), 1 + 0.4 * 2.5
+    context_there, own_context = 5 * (4000 + 128 + 500), 18_400 + 50 + 500
+    expected = {
+        "wait": 2 * weight * 3,
+        "prefill": new * (1 + 5) + least * weight,
+        "decode": 100 * (0.7 * STEP + CONTEXT * (2 * context_there + 5 * own_context)),
+        "overflow": 20 * TOKEN * (144_000 + 18_400 + 100 - 160_000),
+        "eviction": (new - least) * 2 * 0.5 * 5,
+    }
+    assert costs.parts(1) == pytest.approx(expected)
+    assert costs.total(1) == pytest.approx(sum(expected.values()))
+    assert costs == [1, pytest.approx(costs.total(0) / costs.total(1))]
+    assert costs.forecast(1) == pytest.approx((2 + new, STEP + CONTEXT * (context_there + own_context)), rel=0.01)
+
+
+def test_a_long_prompts_wait_counts_at_most_four_times(rig):
+    rig.model.fleet.ledgers[rig.pods[1]].free_at = rig.now + 1
+    assert costs_of(rig, completion(40_000)).parts(1)["wait"] == pytest.approx(2 * 4)
+
+
+def test_a_prefill_that_stalls_nothing_costs_only_its_own_time(rig):
+    speeds = rig.model.fleet.speeds
+    speeds.parameters = speeds.parameters._replace(stall=0.0)
+    assert costs_of(rig, completion(4000)).parts(1)["prefill"] == pytest.approx(2 * prefill_seconds(4000, 4000))
+
+
+def test_copies_and_evictions_cost_as_much_as_they_are_likely_to_be_missed(rig):
+    for _ in range(20):  # With their answers, these fill the first pod's cache.
+        rig.answer(rig.send(completion(8000), rig.pods[0]))
+    rig.answer(rig.send(completion(4, HISTORY), rig.pods[0]))
+    rig.model.fleet.ledgers[rig.pods[1]].eviction_order.free_tokens = 0
+    request, crowd = completion(12_000, HISTORY, max_tokens=100), 1 + 2.5
+    reuse = rig.model.fleet.reuse
+    reuse.chances = [0.0] * len(reuse.chances)
+    unreused = costs_of(rig, request)
+    reuse.chances = [0.5] * len(reuse.chances)
+    added = [costs_of(rig, request).parts(n)["eviction"] - unreused.parts(n)["eviction"] for n in (0, 1)]
+    evicted = 2 * crowd * 0.5 * 12_100 * prefill_seconds(18_400, 18_400) / 18_400
+    copied = 4 * crowd * 0.5 * (prefill_seconds(18_400, 18_400) - prefill_seconds(12_000, 18_400))
+    assert added == pytest.approx([evicted, copied], rel=0.01)
+
+
+def test_a_prefill_pod_counts_the_prefill_twice_and_no_decoding(rig):
+    parts = costs_of(rig, completion(4000), Stage.PREFILL).parts(1)
+    assert parts == pytest.approx({"wait": 6 * STEP + 5 * 4000 * TOKEN, "prefill": 2 * prefill_seconds(4000, 4000)})
+
+
+def test_scoring_changes_nothing(rig):
+    request = completion(12_000, HISTORY)
+    before = costs_of(rig, request).total(1)
+    for _ in range(3):
+        rig.scores(completion(30_000))
+    assert costs_of(rig, request).total(1) == before
+
+
+@pytest.mark.parametrize(("shared", "own", "settled"), [(2000, 9000, 1), (10_000, 9000, 2), (30_000, 6000, 4)])
+def test_sessions_that_share_a_system_prompt_and_never_overlap_use_every_cache(shared, own, settled):
+    rig, cached = Rig(4), []
+    for pod in rig.pods:
+        rig.scrape(pod, kv(0, tokens=100_000))
+    for _ in range(settled + 1):
+        for session in range(16):
+            exchange = rig.send(completion(40, "rule" * shared + f"{session:4}" * own, max_tokens=64))
+            cached.append(rig.model.prefixes.match(exchange.request).ratio(exchange.response.endpoint))
+            rig.now += 0.05
+            rig.answer(exchange)
+    assert min(cached[-16:]) > 0.95
+
+
+@pytest.mark.parametrize("status", ["500", "404"])
+def test_a_pod_that_fails_at_once_gets_less_than_its_share_with_no_help_from_ejection(status):
+    config = "plugins: [{type: marginal-cost-scorer}, {type: outlier-ejection, parameters: {enabled: false}}]"
+    rig, running, failed = Rig(4, config), [], 0
+    for _ in range(400):
+        rig.now += 0.05
+        while running and running[0].response.routed_at < rig.now - 1:
+            rig.answer(running.pop(0))
+        exchange = rig.send(completion())
+        if exchange.response.endpoint is rig.pods[0]:
+            rig.answer(exchange, status)
+            failed += 1
+        else:
+            running.append(exchange)
+    assert failed < 400 / 5
+
+
+SPLIT = """
+plugins:
+- type: prefill-filter
+- type: decode-filter
+- type: marginal-cost-scorer
+- type: cost-based-pd-decider
+- {type: disagg-profile-handler, parameters: {deciders: {prefill: cost-based-pd-decider}}}
+schedulingProfiles:
+- {name: prefill, plugins: [{pluginRef: prefill-filter}, {pluginRef: marginal-cost-scorer}]}
+- {name: decode, plugins: [{pluginRef: decode-filter}, {pluginRef: marginal-cost-scorer}]}
+"""
+
+
+def test_a_prefill_pod_is_used_while_its_queue_costs_less_than_the_stall():
+    rig = Rig([make_endpoint(labels={"llm-d.ai/role": role}) for role in ("prefill", "decode")], SPLIT)
+
+    def splits(tokens):
+        return "prefill" in rig.send(completion(tokens)).response.result.picks
+
+    rig.scrape(rig.pods[1], kv(0.1, running=10))
+    assert not splits(40), "the transfer would take longer"
+    assert [splits(10_000) for _ in range(4)] == [True, True, False, True]
+    rig.director.pool.replace(rig.pods[1:])
+    assert not splits(10_000)

@@ -1,0 +1,102 @@
+"""Each learned figure, from a simulated engine that is unlike the priors, through the real Director."""
+
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from epp.config import load
+from epp.plugins.policy import model
+from epp.plugins.policy.fleet import Fleet
+from epp.plugins.policy.reuse import Reuse, age_bin
+from epp.simulation.engine import ENGINES
+from epp.simulation.replay import replay
+from epp.simulation.scenario import Scenario
+from epp.simulation.workloads import Arrival
+from tests.harness.policy import CONFIG, STREAM, Rig, completion
+from tests.harness.prefixes import reload
+
+SPEC = replace(ENGINES["linear"], step_seconds=6e-3, prefill_token_seconds=100e-6, context_token_seconds=400e-9)
+
+
+@pytest.fixture
+def learn(monkeypatch):
+    def play(spec, gap=1.0, longest=4000, **options):
+        fleet, random, at, arrivals = Fleet(), Random(0), 0.0, []
+        monkeypatch.setattr(model, "Fleet", lambda: fleet)
+        for _ in range(160):
+            arrivals.append(Arrival(at, random.randint(100, longest), random.randint(50, 150)))
+            at += random.expovariate(1 / gap)
+        assert not replay(Scenario(arrivals=arrivals, pods=[spec], **options), load.default_config()).plugin_errors
+        return fleet, fleet.speed(fleet.ledgers_of(fleet.ranking.members)[0].endpoint, at)
+
+    return play
+
+
+@pytest.mark.parametrize(("counts_steps", "bodies"), [(True, False), (False, True)], ids=["counters", "responses"])
+def test_prices_capacity_and_answer_length_are_learned(learn, counts_steps, bodies):
+    fleet, speed = learn(replace(SPEC, counts_steps=counts_steps), gap=0.9, response_bodies=bodies)
+    assert speed.step_seconds == pytest.approx(6e-3, rel=0.3)
+    assert speed.prefill_token_seconds == pytest.approx(100e-6, rel=0.2)
+    assert speed.context_token_seconds == pytest.approx(400e-9, rel=0.5)
+    assert (speed.kv_tokens, speed.slots) == (SPEC.kv_tokens, None)
+    assert speed.stall_share > 0.7
+    assert fleet.traffic.output_tokens == pytest.approx(100, rel=0.2)
+    assert fleet.traffic.prompt_tokens == fleet.traffic.uncached_tokens == pytest.approx(2050, rel=0.15)
+
+
+def test_the_price_of_attention_is_learned(learn):
+    _, speed = learn(replace(SPEC, attention_seconds=5e-9), gap=8, longest=30_000)
+    assert speed.attention_pair_seconds == pytest.approx(5e-9, rel=0.4)
+
+
+def test_slots_are_learned_and_that_prefill_stalls_nothing(learn):
+    _, speed = learn(replace(ENGINES["slots"], max_running=3), gap=0.7)
+    assert speed.slots == 3
+    assert speed.stall_share < 0.3
+    assert speed.prefill_token_seconds == pytest.approx(63e-6, rel=0.3)
+
+
+def reused_after(seconds, share=0.9):
+    reuse = Reuse()
+    for turn in range(1, 41):
+        reuse.saw_prompt([(share * 1000, 0.0)], share * 1000, seconds)
+        reuse.saw_release(turn * 1000)
+    return reuse
+
+
+def test_the_chance_of_reuse_is_learned_by_age():
+    chances = reused_after(3).chances
+    assert chances[age_bin(1)] == pytest.approx(0.9)
+    assert 0 < chances[age_bin(5)] < 0.02
+
+
+@pytest.mark.parametrize(("pause", "share", "lease"), [(3, 0.9, 4), (100, 0.9, 0), (3, 0.1, 0)])
+def test_a_lease_covers_the_pauses_unless_reuse_is_too_late_or_too_rare(pause, share, lease):
+    assert reused_after(pause, share).lease(token_price=60e-6, capacity=300_000) == lease
+
+
+def test_the_forecasts_error_is_published():
+    rig = Rig()
+    rig.serve(completion, [0.1, 0.1], rounds=3)
+    exchange = rig.send(completion())
+    forecast = rig.model.bookings[exchange.request].forecast
+    rig.director.responses.headers(exchange, STREAM)
+    rig.now += 2 * forecast.first_token_seconds
+    rig.director.responses.chunk(exchange, b"data: {}\n\n", False)
+    rig.now += 10 * forecast.token_seconds / 2
+    rig.director.responses.chunk(exchange, b'data: {"usage":{"completion_tokens":11}}\n\n', True)
+    rig.director.close(exchange)
+    errors = rig.director.context.metrics.histograms["epp_forecast_error_ratio"]
+    assert (errors["first_token",].total, errors["token",].total) == pytest.approx((0.5, 1.0))
+
+
+def test_what_was_learned_outlives_a_reload():
+    rig = Rig(3)
+    rig.serve(completion, [0.1, 0.1, 0.3])
+    running = rig.send(completion(), rig.pods[0])
+    before = rig.scores(completion())
+    reload(rig.director, CONFIG)
+    assert rig.scores(completion()) == before
+    rig.answer(running)
+    assert rig.scores(completion()) == [1, 1, pytest.approx(1 / 3, rel=0.05)]
