@@ -28,7 +28,14 @@ BASELINES = {
     "lmetric": f"plugins: [{{type: 'epp.simulation.rivals:LMetric'}}, {_STEADY}]",
     "dynamo": f"plugins: [{{type: 'epp.simulation.rivals:Dynamo'}}, {_STEADY}]",
 }
-NAMED = {**BASELINES}
+ADAPTIVE = """
+featureGates: [flowControl]
+plugins: [{type: adaptive-admission, parameters: {refuse: %s}}, {type: marginal-cost-scorer}]
+flowControl:
+  saturationDetector: {pluginRef: adaptive-admission}
+  defaultPriorityBand: {orderingPolicyRef: adaptive-admission}
+"""
+NAMED = {"adaptive": ADAPTIVE % "false", **BASELINES}
 POLICIES = ("default", *NAMED)
 """Those that are compared when none is named."""
 

@@ -1,0 +1,164 @@
+"""Adaptive admission, through the real Director. With no queue, a request that would be held raises `NotNow`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import epp
+from epp.config import load
+from epp.experimental import NotNow
+from epp.plugins.policy.admission import AdaptiveAdmission
+from epp.plugins.policy.speeds import Work
+from epp.simulation.baselines import named_config
+from epp.simulation.engine import ENGINES
+from epp.simulation.replay import replay
+from epp.simulation.scenario import Scenario
+from epp.simulation.workloads import Arrival
+from epp.testing import make_request
+from tests.harness.policy import STREAM, Rig, completion, kv
+from tests.harness.prefixes import gauge
+
+SESSIONS = [f"session {n} " * 14_000 for n in range(4)]
+"""35,000 tokens each, so that four of them lease all the usable part of a cache of 160,000."""
+TPOT = {"x-llm-d-slo-tpot-ms": "25"}
+
+
+def admitting(parameters="{}", pods=1, learned=True):
+    rig = Rig(
+        pods, f"plugins: [{{type: adaptive-admission, parameters: {parameters}}}, {{type: marginal-cost-scorer}}]"
+    )
+    for pod in rig.pods:
+        rig.scrape(pod, kv(0))
+    rig.learn = lambda: [rig.model.fleet.speeds.observe(rig.pods[0], Work(1), 0.015, rig.now) for _ in range(5)]
+    if learned:
+        rig.learn()
+    return rig
+
+
+def with_sessions(parameters="{}", learned=True):
+    rig = admitting(parameters, learned=False)
+    for _ in range(10):
+        for session in SESSIONS:
+            rig.answer(rig.send(completion(40, session)))
+            rig.now += 0.7
+    if learned:
+        rig.learn()
+    return rig
+
+
+def planned_again(rig, request, after):
+    parsed = make_request(request["body"], headers=request.get("headers"))
+    parsed.received_at = rig.now - after
+    return rig.plugin(AdaptiveAdmission).filter(parsed, rig.pods)
+
+
+def test_a_cold_request_is_held_until_its_patience_ends_or_a_lease_does():
+    rig = with_sessions()
+    with pytest.raises(NotNow) as held:
+        planned_again(rig, completion(20_000), after=5)
+    assert held.value.retry_in == pytest.approx(15)
+    assert planned_again(rig, completion(20_000), after=20)
+    assert planned_again(rig, completion(20_000, SESSIONS[0]), after=0), "it is warm"
+    rig.now += 3
+    assert planned_again(rig, completion(20_000), after=0)
+
+
+def test_nothing_is_held_before_anything_is_learned_or_without_metrics():
+    rig = with_sessions("{tpot: 1ms}", learned=False)
+    assert planned_again(rig, completion(20_000), after=0)
+    rig.learn()
+    rig.director.pool.expire_metrics(rig.pods[0])
+    assert planned_again(rig, completion(20_000), after=0)
+
+
+def test_prompts_that_never_return_lease_nothing():
+    rig = admitting()
+    for _ in range(30):
+        rig.answer(rig.send(completion(30_000)))
+    assert planned_again(rig, completion(30_000), after=0)
+
+
+def decoding(parameters="{}", pods=1):
+    """The first pod has two requests that have only just started, and answers are 100 tokens long."""
+    rig = admitting(parameters, pods)
+    rig.plugin(AdaptiveAdmission)._state.lengths.add(100)
+    for _ in range(2):
+        exchange = rig.send(completion(40) | {"headers": TPOT}, rig.pods[0])
+        rig.director.responses.headers(exchange, STREAM)
+        rig.director.responses.chunk(exchange, b"data: {}\n\n", False)
+    return rig
+
+
+def test_a_long_prefill_waits_until_the_running_requests_have_the_slack_for_it():
+    rig = decoding()
+    assert planned_again(rig, completion(2000), after=0)
+    with pytest.raises(NotNow):
+        planned_again(rig, completion(30_000), after=0)
+    rig.now += 5
+    assert planned_again(rig, completion(30_000), after=0)
+
+
+def test_it_is_sent_regardless_in_time_for_its_own_first_token():
+    rig = decoding("{ttft: 5s}")
+    with pytest.raises(NotNow) as held:
+        planned_again(rig, completion(30_000), after=0)
+    assert held.value.retry_in == pytest.approx(5 - 0.5 - 1.1 * 1.96, abs=0.05)
+    assert planned_again(rig, completion(30_000), after=held.value.retry_in + 1e-6)
+
+
+def test_it_prefers_a_busier_pod_where_nobody_would_miss():
+    rig = decoding(pods=2)
+    for _ in range(3):
+        rig.send(completion(40), rig.pods[1])
+    assert rig.scores(completion(30_000))[0] == 1
+    assert rig.send(completion(30_000)).response.endpoint is rig.pods[1]
+
+
+def test_only_when_asked_does_it_refuse_what_would_be_late_or_harmful():
+    assert planned_again(admitting("{ttft: 1s}"), completion(30_000), after=0)
+    for rig, waited in ((admitting("{ttft: 1s, refuse: true}"), 0), (decoding("{ttft: 5s, refuse: true}"), 3)):
+        with pytest.raises(epp.Reject) as refusal:
+            planned_again(rig, completion(30_000), after=waited)
+        assert (type(refusal.value), refusal.value.status) == (epp.Reject, 429)
+
+
+def test_a_long_prompt_may_have_longer_and_headers_beat_the_config():
+    rig = admitting("{ttft: 1s, ttftPerToken: 200us, refuse: true}")
+    assert planned_again(rig, completion(30_000), after=0)
+    with pytest.raises(epp.Reject):
+        planned_again(rig, completion(30_000) | {"headers": {"x-llm-d-slo-ttft-ms": "1000"}}, after=0)
+
+
+@pytest.mark.parametrize(("refuse", "long_goes_first"), [("false", True), ("true", False)])
+def test_when_refusing_short_prompts_go_first(refuse, long_goes_first):
+    class Item:
+        def __init__(self, tokens, at):
+            self.request, self.enqueued_at = make_request(completion(tokens)["body"]), at
+
+    key = admitting(f"{{refuse: {refuse}}}").plugin(AdaptiveAdmission).sort_key
+    assert (key(Item(30_000, 0)) < key(Item(100, 3))) == long_goes_first
+
+
+def test_headroom_falls_with_the_scarcest_resource():
+    def headroom(rig):
+        return gauge(rig.director, "epp_fleet_headroom")[()]
+
+    assert headroom(admitting()) == pytest.approx(1)
+    assert headroom(decoding()) == pytest.approx(1 - 15 / 25, abs=0.02)
+    assert headroom(rig := with_sessions()) < 0
+    assert rig.plugin(AdaptiveAdmission).saturation(rig.pods) == 0.99
+
+
+def test_under_flow_control_it_serves_more_agents_than_the_caches_hold_and_starves_none():
+    turns = [
+        Arrival(turn, 10_240, 30, range(20 * user, 20 * user + 20), str(user), pause=0.5, timed=False)
+        for turn in range(30)
+        for user in range(8)
+    ]
+    pod = replace(ENGINES["linear"], kv_tokens=50_000)
+    scenario = Scenario(arrivals=turns, users=8, pods=[pod], scrape_interval=0.25)
+    adaptive = replay(scenario, load.load_file(Path(__file__).parents[3] / "config/adaptive.yaml"))
+    assert (len(adaptive.served), adaptive.plugin_errors) == (240, 0)
+    assert 1 < max(request.routed_at - request.arrived_at for request in adaptive.served) < 20.1
+    assert adaptive.seconds < 0.7 * replay(scenario, named_config("default")).seconds
