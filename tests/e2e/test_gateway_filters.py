@@ -65,6 +65,12 @@ def gateways(stack, pickers, backends, edit, wirings=WIRINGS):
     return urls
 
 
+@pytest.fixture(scope="module")
+def transport():
+    """Nothing here reaches below the stream."""
+    return "direct"
+
+
 @pytest.fixture
 async def session():
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=60)) as session:

@@ -9,6 +9,7 @@ from tests.harness import envoy
 from tests.harness.processes import eventually, free_port
 
 BODY = {"model": "m", "prompt": "hello"}
+FAULTY = "plugins: [{type: 'tests.harness.faulty:Faulty'}]"
 OBJECTIVES = """
 apiVersion: llm-d.ai/v1alpha2
 kind: InferenceObjective
@@ -31,13 +32,12 @@ async def is_unharmed(stream, backend):
 async def test_the_excess_is_refused_while_probes_streams_and_urgent_requests_go_on(stack):
     (backend,) = await stack.backends(1)
     (objectives := stack.folder / "objectives.yaml").write_text(OBJECTIVES)
-    config = "plugins: [{type: 'tests.harness.faulty:Sluggish'}]"
-    picker, client = await stack.gateway([backend], f"--objectives-file={objectives}", config=config)
+    picker, client = await stack.gateway([backend], f"--objectives-file={objectives}", config=FAULTY)
     stream, answers, stop = await hold_stream(client), [], asyncio.Event()
 
     async def keep_asking():
         while not stop.is_set():
-            answers.append(await client.post("/v1/completions", json=BODY))
+            answers.append(await client.post("/v1/completions", json=BODY, headers={"x-fault": "slow"}))
             await asyncio.sleep(0.3 * answers[-1].is_error)
 
     load = asyncio.gather(*(keep_asking() for _ in range(30)))
@@ -77,11 +77,8 @@ async def test_uploads_beyond_the_budget_are_refused_and_give_their_bytes_back(s
 
 async def test_no_request_ends_anothers_stream(stack):
     (backend,) = await stack.backends(1)
-    picker, port = stack.picker(backends=[backend]), free_port()
-    # As Envoy's tracing does.
-    copied = [{"key": name, "value": f"%REQ({name})%"} for name in ("tracestate", "baggage")]
-    service = {"grpc_service": {"envoy_grpc": {"cluster_name": "picker"}, "initial_metadata": copied}}
-    config = envoy.bootstrap(port, [picker.port], envoy.Wiring(filter=service))
+    picker, port = stack.picker(backends=[backend], config=FAULTY), free_port()
+    config = envoy.bootstrap(port, [picker.port], envoy.TRACING)
     manager = config["static_resources"]["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"]
     manager |= {"http2_protocol_options": {"max_concurrent_streams": 2000}, "max_request_headers_kb": 500}
     client = await stack.client(stack.exits.enter_context(envoy.Envoy(stack.folder, config, port)))
@@ -91,6 +88,8 @@ async def test_no_request_ends_anothers_stream(stack):
         # The refusal shows that the picker saw it, and spares the model server such headers.
         headers = {"tracestate": "a" * sizes[0], "baggage": "b" * sizes[1]}
         assert (await client.post("/v1/completions", content=b"{", headers=headers)).status_code == 400
+
+    assert (await client.post("/v1/completions", json=BODY, headers={"x-fault": "cancelled"})).status_code == 500
 
     crowd = h2.connection.H2Connection()
     crowd.initiate_connection()

@@ -33,6 +33,11 @@ BUFFERED = Wiring("BUFFERED", "BUFFERED")
 BODIES_OFF = Wiring(DUPLEX, "NONE")
 STREAMED = Wiring("STREAMED", "STREAMED", filter={"send_body_without_waiting_for_header_response": True})
 HEADERS_FIRST = Wiring("STREAMED", "STREAMED")
+_TRACE_HEADERS = [{"key": name, "value": f"%REQ({name})%"} for name in ("tracestate", "baggage")]
+TRACING = Wiring(
+    filter={"grpc_service": {"envoy_grpc": {"cluster_name": "picker"}, "initial_metadata": _TRACE_HEADERS}}
+)
+"""Copies a client's trace headers to the call to the picker, as Envoy's tracing does."""
 
 
 def binary():

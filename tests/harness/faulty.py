@@ -15,6 +15,10 @@ def _misbehave(request, hook):
 class Faulty(epp.Validator, Admitter, epp.Filter, epp.Scorer, epp.PreRequest, epp.ResponseComplete):
     def validate(self, request):
         _misbehave(request, "validate")
+        if request.headers.get("x-fault") == "cancelled":
+            raise asyncio.CancelledError
+        if request.headers.get("x-fault") == "slow":
+            time.sleep(0.03)  # It holds the event loop, so that a few clients overload the picker on any machine.
         if request.headers.get("x-fault") == "refuse":
             raise epp.Reject("not today", 403)
 
@@ -45,10 +49,3 @@ class Stuck(Preparer):
 
     async def prepare(self, request):
         await asyncio.Future()
-
-
-class Sluggish(epp.Validator):
-    """Holds the event loop, so that a few clients overload the picker on any machine."""
-
-    def validate(self, request):
-        time.sleep(0.03)

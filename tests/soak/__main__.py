@@ -26,6 +26,7 @@ def main():
             flat &= growth <= MOST_GROWTH
             print(f"{transport}: {report.requests.total():,} requests, each with its own answer or its own fault")
             print(f"  requests by fault: {dict(report.requests)}\n  other faults: {dict(report.faults)}")
+            print(f"  casualties: {dict(report.casualties)}")
             print(f"  MiB after each tenth: {report.memory_mib}")
             print(f"  last over third: {growth:.3f} (at most {MOST_GROWTH})", flush=True)
     return 0 if flat else 1

@@ -11,7 +11,7 @@ import psutil
 from aiohttp import web
 
 from tests.harness.backend import Backend
-from tests.harness.envoy import Envoy
+from tests.harness.envoy import TRACING, Envoy
 from tests.harness.picker import Picker
 from tests.harness.processes import eventually, free_port
 from tests.harness.valkey import Valkey
@@ -41,6 +41,7 @@ GAUGES = (
 class Report:
     requests: Counter
     faults: Counter
+    casualties: Counter
     memory_mib: list
     """The picker's resident memory, after each tenth of the requests."""
 
@@ -59,7 +60,9 @@ class Soak:
             self.clients = traffic.Clients(self.envoy.url, self.total * 100, self.seed)
             sending = asyncio.create_task(self.clients.run())
             churn = [asyncio.create_task(job) for job in (self._churn_pods(), self._spoil_scrapes())]
-            outages = asyncio.gather(self._restart_api_server(), self._take_valkey_away(), self._watch_memory())
+            outages = asyncio.gather(
+                self._restart_api_server(), self._take_valkey_away(), self._sicken_and_overload(), self._watch_memory()
+            )
             try:
                 await asyncio.wait([sending, outages, *churn], return_when=asyncio.FIRST_COMPLETED)
                 self.clients.total = 0
@@ -73,7 +76,7 @@ class Soak:
                     job.cancel()
             await eventually(self._accounts_are_settled, "every gauge to return to 0")
             assert "inside the picker" not in self.picker.log and "background job failed" not in self.picker.log
-            return Report(self.clients.outcomes, self.faults, self.memory)
+            return Report(self.clients.outcomes, self.faults, self.clients.casualties, self.memory)
 
     async def _start(self):
         port, self.namespace = free_port(*HOSTS), self.cluster.namespace()
@@ -84,8 +87,9 @@ class Soak:
         self.pods = [self.namespace.pod(f"pod-{number}", host) for number, host in enumerate(HOSTS)]
         self.valkey = self.exits.enter_context(Valkey(self.folder))
         flags = ("--pool=my-pool", *self.namespace.flags(), f"--state-url={self.valkey.url}", "--drain-timeout=1s")
+        flags += (f"--max-buffered-size={traffic.BUDGET_BYTES}",)
         self.picker = self.exits.enter_context(Picker(self.folder, *flags, config=CONFIG, transport=self.transport))
-        self.envoy = self.exits.enter_context(Envoy.before(self.folder, self.picker))
+        self.envoy = self.exits.enter_context(Envoy.before(self.folder, self.picker, wiring=TRACING))
 
     async def _after(self, requests):
         """Faults are paced by traffic, so that a slow machine sees as many as a fast one."""
@@ -137,6 +141,29 @@ class Soak:
             await self._after(self.total // (2 * self.rounds + 1))
             self.valkey = self.exits.enter_context(await asyncio.to_thread(Valkey, self.folder, port=self.valkey.port))
             self.faults["Valkey outages"] += 1
+
+    async def _sicken_and_overload(self):
+        async def metric(name):
+            return await asyncio.to_thread(self.picker.metric, name)
+
+        async def is_ejected():
+            await self._after(50)
+            return await metric("epp_endpoint_ejected")
+
+        async def has_stopped_refusing():
+            before = await metric("epp_overload_refusals_total")
+            await self._after(200)
+            return await metric("epp_overload_refusals_total") == before
+
+        for _ in range(self.rounds):
+            await self._after(self.total // (2 * self.rounds + 2))
+            self.backends[0].handler = traffic.fail
+            await eventually(is_ejected, "the sick pod's ejection")
+            self.backends[0].handler = traffic.answer
+            self.faults["sick pods"] += 1
+            await self._after(self.total // (2 * self.rounds + 2))
+            await self.clients.overload(has_stopped_refusing)
+            self.faults["overloads"] += 1
 
     async def _watch_memory(self):
         for tenth in range(1, 11):
