@@ -13,6 +13,8 @@ _KEPT_PER_UPDATE = 0.98
 _LOSS_MEMORY_SECONDS = 60.0
 _LEAST_CHANCE = 0.02
 """Of the chance at age 0. Where anything is reused, evicting the oldest token is still worse than evicting none."""
+_MOST_UNUSED = 0.8
+"""A lease that would save less than a fifth of the prefill is not worth holding anyone for."""
 _RENT = 1.2
 """Keeping a whole cache idle for a second is taken to cost this many seconds of its endpoint's time."""
 
@@ -58,7 +60,7 @@ class Reuse:
         best, best_gain, held = 0.0, 0.0, 0.0
         for (earlier, never_earlier), (age, never) in pairwise(zip(AGES, self._never, strict=True)):
             held += (age - earlier) * (never_earlier + never) / 2
-            if (gain := (1 - never) * token_price - _RENT * held / capacity) > best_gain:
+            if (gain := (1 - never) * token_price - _RENT * held / capacity) > best_gain and never < _MOST_UNUSED:
                 best, best_gain = age, gain
         return best
 
