@@ -10,10 +10,11 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks.cost import report
-from benchmarks.cost.rows import ROWS, Settings
+from benchmarks.cost import peers, report, rows, stress
+from benchmarks.cost.rows import Settings
 from tests.harness.data import FOLDER
 
+ROWS = rows.ROWS | stress.ROWS
 TRANSPORTS = ["direct", "grpcio"]
 
 
@@ -32,6 +33,11 @@ def parse_arguments() -> argparse.Namespace:
         default=FOLDER / "captures" / "vllm-load.prom",
         help="a real vLLM metrics page, for the idle row; if it is absent, a made-up one of the same size",
     )
+    parser.add_argument(
+        "--go-picker",
+        type=Path,
+        help="an llm-d endpoint picker's binary, to measure too; the run then takes a network namespace of its own",
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(ROWS):
         parser.error(f"no row {unknown.pop()!r}; choose from {', '.join(ROWS)}")
@@ -40,7 +46,8 @@ def parse_arguments() -> argparse.Namespace:
 
 async def run(arguments: argparse.Namespace, folder: Path) -> list[report.Result]:
     transports = [arguments.transport] if arguments.transport else TRANSPORTS
-    settings = Settings(folder, arguments.seconds, transports, arguments.page if arguments.page.exists() else None)
+    page = arguments.page if arguments.page.exists() else None
+    settings = Settings(folder, arguments.seconds, transports, page, arguments.go_picker)
     results = []
     for name in arguments.rows or ROWS:
         print(f"\n{name}: {ROWS[name].__doc__}", flush=True)
@@ -50,6 +57,8 @@ async def run(arguments: argparse.Namespace, folder: Path) -> list[report.Result
 
 def main() -> int:
     arguments = parse_arguments()
+    if arguments.go_picker:
+        peers.move_to_own_network()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # A thousand pods need a few thousand.
     cores, busy = len(os.sched_getaffinity(0)), os.getloadavg()[0]

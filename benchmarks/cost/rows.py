@@ -10,7 +10,19 @@ from pathlib import Path
 from benchmarks.cost.load import Client, Prompts, Traffic
 from benchmarks.cost.pods import CACHE_TOKENS
 from benchmarks.cost.report import Result, Table
-from benchmarks.cost.subjects import CACHE_AWARE, ECHO, ENVOY_ALONE, NO_PROXY, ROUND_ROBIN, Pods, Subject, Usage, start
+from benchmarks.cost.subjects import (
+    CACHE_AWARE,
+    ECHO,
+    ENVOY_ALONE,
+    GO,
+    NO_PROXY,
+    ROUND_ROBIN,
+    SMG,
+    Pods,
+    Subject,
+    Usage,
+    start,
+)
 from epp.plugins.prefix.producer import MIN_BLOCK_TOKENS
 from tests.harness import envoy
 
@@ -20,6 +32,7 @@ ROUNDS = 4
 USUAL = Prompts(4_000)
 
 Load = Callable[[Client], Awaitable[Traffic]]
+TimedLoad = Callable[[Client, float], Awaitable[Traffic]]
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,11 @@ class Settings:
     seconds: float
     transports: list[str]
     real_page: Path | None
+    go_picker: Path | None
+
+    @property
+    def pickers(self) -> list[str]:
+        return [*self.transports, *([GO] if self.go_picker else [])]
 
 
 @dataclass(frozen=True)
@@ -45,28 +63,35 @@ class Cost:
         micros = self.usage.micros_each(self.idle_cores)
         return micros if micros > 0 else math.nan  # The idle spell was not typical.
 
+    @property
+    def p99_millis(self) -> float:
+        (prompts,) = self.usage.traffic.seconds
+        return self.usage.traffic.percentile(prompts, 0.99) * 1000
+
     def over(self, other: "Cost", what: str, at_most: float) -> Result:
         return Result(what, self.micros / other.micros, at_most, self.micros_less_idle / other.micros_less_idle)
 
 
 class CostTable(Table):
     def __init__(self, settings: Settings) -> None:
-        super().__init__("a second", "CPU us each", "less idle", "idle cores", "Envoy's us", "peak MiB")
+        super().__init__("a second", "CPU us each", "less idle", "idle cores", "Envoy's us", "p99 ms", "peak MiB")
         self._seconds = settings.seconds
 
-    async def measure(self, subjects: Mapping[str, Subject], prompts: Prompts, at_once: int) -> dict[str, Cost]:
+    async def measure(self, subjects: Mapping[str, Subject], load: TimedLoad) -> dict[str, Cost]:
         for subject in subjects.values():
-            await subject.client.keep_busy(prompts, at_once, self._seconds / 4)
-        usages = await _in_turns(subjects.values(), lambda each: each.keep_busy(prompts, at_once, self._seconds / 2))
+            await load(subject.client, self._seconds / 4)
+        usages = await _in_turns(subjects.values(), lambda each: load(each, self._seconds / 2))
+        idle = await asyncio.gather(*(subject.idle_cores(self._seconds / 2) for subject in subjects.values()))
         costs = {}
-        for (label, subject), usage in zip(subjects.items(), usages, strict=True):
-            cost = costs[label] = Cost(usage, await subject.idle_cores(self._seconds / 2), subject.peak_mib)
-            figures = cost.micros, cost.micros_less_idle, cost.idle_cores, cost.usage.envoy_micros_each, cost.peak_mib
-            self.add(label, cost.usage.rate, *figures)
+        for (label, subject), usage, idle_cores in zip(subjects.items(), usages, idle, strict=True):
+            cost = costs[label] = Cost(usage, idle_cores, subject.peak_mib)
+            cpu = cost.micros, cost.micros_less_idle, idle_cores, usage.envoy_micros_each
+            self.add(label, usage.rate, *cpu, cost.p99_millis, cost.peak_mib)
         return costs
 
-    async def measure_one(self, label: str, subject: Subject, prompts: Prompts, at_once: int = AT_ONCE) -> Cost:
-        return (await self.measure({label: subject}, prompts, at_once))[label]
+
+def _keeping_busy(prompts: Prompts, at_once: int = AT_ONCE) -> TimedLoad:
+    return lambda client, seconds: client.keep_busy(prompts, at_once, seconds)
 
 
 async def _in_turns(subjects: Iterable[Subject], *loads: Load) -> list[Usage]:
@@ -76,28 +101,47 @@ async def _in_turns(subjects: Iterable[Subject], *loads: Load) -> list[Usage]:
     return [sum(others, first) for first, *others in zip(*rounds, strict=True)]
 
 
-async def _compare(settings: Settings, others: list[str], prompts: Prompts, at_once: int) -> dict[str, Cost]:
+async def _compare(settings: Settings, others: list[str], load: TimedLoad) -> dict[str, Cost]:
     with Pods(settings.folder, PODS) as pods, contextlib.ExitStack() as running:
-        subjects = {name: running.enter_context(start(name, pods)) for name in (*settings.transports, *others)}
-        return await CostTable(settings).measure(subjects, prompts, at_once)
+        subjects = {
+            name: running.enter_context(start(name, pods, go_picker=settings.go_picker))
+            for name in (*settings.pickers, *others)
+        }
+        return await CostTable(settings).measure(subjects, load)
+
+
+def _against_peers(costs: Mapping[str, Cost], what: str, most_of_round_robin: float) -> list[Result]:
+    if (ours := costs.get("direct")) is None:
+        return []
+    results = [ours.over(costs[ROUND_ROBIN], f"direct: CPU per {what} / {ROUND_ROBIN}", most_of_round_robin)]
+    if go := costs.get(GO):
+        results.append(ours.over(go, f"direct: CPU per {what} / {GO}", 0.6))
+        results.append(Result(f"direct: p99 of a {what} / {GO}", ours.p99_millis / go.p99_millis, 1))
+    return results
 
 
 async def request(settings: Settings) -> list[Result]:
     """CPU per request: 4 KB prompts, 16 pods, 32 at once, both bodies in full duplex"""
     targets = [("direct", CACHE_AWARE, 0.25), ("direct", ROUND_ROBIN, 2.0), ("grpcio", ECHO, 1.35)]
     targets = [target for target in targets if target[0] in settings.transports]
-    costs = await _compare(settings, [other for _, other, _ in targets], USUAL, AT_ONCE)
+    costs = await _compare(settings, [other for _, other, _ in targets], _keeping_busy(USUAL))
     return [costs[ours].over(costs[other], f"{ours}: CPU per request / {other}", most) for ours, other, most in targets]
+
+
+async def steady(settings: Settings) -> list[Result]:
+    """CPU per request: 4 KB prompts at 300 a second"""
+    costs = await _compare(
+        settings, [ROUND_ROBIN, *SMG], lambda client, seconds: client.at_rate(lambda _: USUAL, 300, seconds)
+    )
+    return _against_peers(costs, "request at 300 a second", 2.2)
 
 
 async def stream(settings: Settings) -> list[Result]:
     """CPU per stream of 100 chunks, 10 ms apart, 64 at once; a chunk costs a hundredth of it"""
-    others = [ROUND_ROBIN, CACHE_AWARE, *([ECHO] if "grpcio" in settings.transports else [])]
-    costs = await _compare(settings, others, Prompts(4_000, tokens=100, stream=True), 64)
+    others = [ROUND_ROBIN, *SMG, *([ECHO] if "grpcio" in settings.transports else [])]
+    costs = await _compare(settings, others, _keeping_busy(Prompts(4_000, tokens=100, stream=True), 64))
     print("  us a chunk, less idle: " + ", ".join(f"{n} {c.micros_less_idle / 100:.0f}" for n, c in costs.items()))
-    if "direct" not in costs:
-        return []
-    return [costs["direct"].over(costs[ROUND_ROBIN], f"direct: CPU per 100-chunk stream / {ROUND_ROBIN}", 1.0)]
+    return _against_peers(costs, "100-chunk stream", 0.8)
 
 
 async def latency(settings: Settings) -> list[Result]:
@@ -122,7 +166,7 @@ async def latency(settings: Settings) -> list[Result]:
 
 
 async def large(settings: Settings) -> list[Result]:
-    """100 requests a second of 400 KB (95% shared), each answered after 1 s, 100 pods, response bodies off"""
+    """100 requests a second of 400 KB chats (95% shared), each answered after 1 s, 100 pods, response bodies off"""
     table, results = Table("cores", "Envoy's cores", "peak MiB", "p99 ms over 1 s"), []
     prompts, seconds = Prompts(400_000, shared=0.95, tokens=101), settings.seconds * 1.5
     with Pods(settings.folder, 100) as pods:
@@ -186,15 +230,14 @@ async def mixed(settings: Settings) -> list[Result]:
 
 
 async def more_pods(settings: Settings) -> list[Result]:
-    """ten times the pods"""
-    table, costs, results = CostTable(settings), {}, []
-    for count in (100, 1000):
-        with Pods(settings.folder, count) as pods:
-            for transport in settings.transports:
-                with start(transport, pods) as subject:
-                    costs[transport, count] = await table.measure_one(f"{transport}, {count} pods", subject, USUAL)
-    for transport in settings.transports:
-        results += _growth(f"{transport}: 1,000 pods / 100", costs[transport, 1000], costs[transport, 100])
+    """CPU per request over 16 pods and over 1,000, 32 at once"""
+    table, results = CostTable(settings), []
+    with Pods(settings.folder, PODS) as few, Pods(settings.folder, 1000) as many:
+        for transport in settings.transports:
+            with start(transport, few) as small, start(transport, many) as large:
+                subjects = {f"{transport}, {PODS} pods": small, f"{transport}, 1,000 pods": large}
+                base, grown = (await table.measure(subjects, _keeping_busy(USUAL))).values()
+            results += _growth(f"{transport}: 1,000 pods / {PODS}", grown, base, 1.5)
     return results
 
 
@@ -207,22 +250,22 @@ async def longer_prompts(settings: Settings) -> list[Result]:
             costs, blocks = [], []
             for size in (400_000, 4_000_000):
                 with start(transport, pods) as subject:
-                    costs.append(
-                        await table.measure_one(f"{transport}, {size // 1000} KB", subject, Prompts(size, 0), 4)
-                    )
+                    label, load = f"{transport}, {size // 1000} KB", _keeping_busy(Prompts(size, 0), 4)
+                    costs += (await table.measure({label: subject}, load)).values()
                     blocks.append(subject.process.metric("llm_d_epp_prefix_indexer_size") or math.nan)
-            results += _growth(f"{transport}: 4 MB prompts / 400 KB", costs[1], costs[0])
+            results += _growth(f"{transport}: 4 MB prompts / 400 KB", costs[1], costs[0], 10)
             results.append(Result(f"{transport}: blocks in the prefix index", max(blocks), cap))
     return results
 
 
-def _growth(what: str, larger: Cost, smaller: Cost) -> list[Result]:
+def _growth(what: str, larger: Cost, smaller: Cost, most_cpu: float) -> list[Result]:
     memory = Result(f"{what}, memory", larger.peak_mib / smaller.peak_mib, 10)
-    return [larger.over(smaller, f"{what}, CPU per request", 10), memory]
+    return [larger.over(smaller, f"{what}, CPU per request", most_cpu), memory]
 
 
 ROWS = {
     "request": request,
+    "steady": steady,
     "stream": stream,
     "latency": latency,
     "large": large,

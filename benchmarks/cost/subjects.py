@@ -13,15 +13,16 @@ from pathlib import Path
 import psutil
 
 from benchmarks.cost.load import Client, Traffic
+from benchmarks.cost.peers import GoPicker, Router
 from benchmarks.cost.pods import host_of
 from tests.harness import envoy
 from tests.harness.picker import Picker
 from tests.harness.processes import Process, free_port, listening
-from tests.harness.tools import ROOT, python_environment
+from tests.harness.tools import ROOT
 
-VLLM_ROUTER = "vllm-router==0.1.17"
 ECHO, ROUND_ROBIN, CACHE_AWARE = "echo on grpcio", "vllm-router round_robin", "vllm-router cache_aware"
-NO_PROXY, ENVOY_ALONE = "no proxy", "Envoy alone"
+SMG = "smg round_robin", "smg cache_aware"
+GO, NO_PROXY, ENVOY_ALONE = "Go picker", "no proxy", "Envoy alone"
 
 
 class Pods(Process):
@@ -89,20 +90,25 @@ class Subject:
 
 
 @contextlib.contextmanager
-def start(name: str, pods: Pods, *flags: str, wiring: envoy.Wiring | None = None) -> Iterator[Subject]:
+def start(
+    name: str, pods: Pods, *flags: str, wiring: envoy.Wiring | None = None, go_picker: Path | None = None
+) -> Iterator[Subject]:
     """`name` is a transport, for the picker with `flags`, or one of the names above."""
     with contextlib.ExitStack() as exits:
         gateway = None
         if name == NO_PROXY:
             process, address = pods, pods.addresses[0]
-        elif name in (ROUND_ROBIN, CACHE_AWARE):
-            port = free_port()
-            process, address = exits.enter_context(_router(name.split()[1], pods, port)), f"127.0.0.1:{port}"
+        elif name in (ROUND_ROBIN, CACHE_AWARE, *SMG):
+            process = exits.enter_context(Router(*name.split(), pods.addresses, pods.folder))
+            address = process.address
         elif name == ENVOY_ALONE:
             process = exits.enter_context(_envoy_alone(pods))
             address = process.address
         else:
-            process = exits.enter_context(_Echo(pods) if name == ECHO else _picker(name, pods, *flags))
+            if name == GO:
+                process = exits.enter_context(GoPicker(go_picker, pods.addresses, pods.folder))
+            else:
+                process = exits.enter_context(_Echo(pods) if name == ECHO else _picker(name, pods, *flags))
             gateway = envoy.Envoy.before(pods.folder, process, wiring=wiring, endpoints=pods.addresses)
             address = exits.enter_context(gateway).address
         yield Subject(exits.enter_context(Client(address)), process, gateway)
@@ -115,7 +121,8 @@ def _cpu(process: Process | None) -> float:
 def _picker(transport: str, pods: Pods, *flags: str) -> Picker:
     """Ready once it has met the pods, which costs more than keeping up with them."""
     endpoints, met = ",".join(pods.addresses), pods.scrapes() + len(pods.addresses)
-    picker = Picker(pods.folder, f"--endpoints={endpoints}", "--drain-timeout=1s", *flags, transport=transport)
+    patient = "--max-pick-delay=60s"  # Most rows load it to the full, and count any refusal as a failure.
+    picker = Picker(pods.folder, f"--endpoints={endpoints}", "--drain-timeout=1s", patient, *flags, transport=transport)
     picker.wait_until(lambda: pods.scrapes() >= met, "the first scrapes")
     return picker
 
@@ -126,18 +133,6 @@ class _Echo(Process):
         command = [sys.executable, "-m", "benchmarks.cost.echo", self.port, *pods.addresses]
         super().__init__(command, pods.folder / f"echo-{self.port}.log", cwd=ROOT)
         self.wait_until(lambda: listening(self.port), "the echo server")
-
-
-def _router(policy: str, pods: Pods, port: int) -> Process:
-    command = [
-        python_environment("vllm-router", [VLLM_ROUTER]) / "bin" / "vllm-router",
-        *("--host=127.0.0.1", f"--port={port}", "--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"),
-        *(f"--policy={policy}", "--log-level=error", "--worker-startup-check-interval=1"),
-        *("--worker-urls", *(f"http://{address}" for address in pods.addresses)),
-    ]
-    router = Process(command, pods.folder / f"router-{port}.log")
-    router.wait_until(lambda: listening(port), "vllm-router")
-    return router
 
 
 def _envoy_alone(pods: Pods) -> envoy.Envoy:
