@@ -50,7 +50,7 @@ class Blocks(ABC):
 
     @abstractmethod
     def store(self, event: Stored, tier: Tier) -> str:
-        """Enters the event's blocks. Returns why it could not, or nothing. Raises ValueError for a malformed event."""
+        """Enters the event's blocks. Returns why it could not, or nothing. A malformed event may raise."""
 
     @abstractmethod
     def reach(self, prompt: Any, tier: Tier, start: int) -> int:

@@ -67,7 +67,7 @@ class Engines:
         self._feed: Feed | None = None
         self._endpoints: Sequence[epp.Endpoint] = ()
         self._lingering: deque[tuple[float, Sent]] = deque()
-        self._requests, self._share_with_ids = 0, 0.0
+        self.requests_seen, self._share_with_ids = 0, 0.0
 
     def open(self) -> None:
         from epp.plugins.prefix.events.feed import Feed  # Only a picker that listens loads ZMQ.
@@ -106,8 +106,8 @@ class Engines:
 
     def saw_request(self, has_ids: bool) -> None:
         """Token keys take ten times the memory of tags, and are of use only to requests with ids."""
-        self._requests = min(self._requests + 1, _REQUESTS_TO_JUDGE_BY)
-        self._share_with_ids += (has_ids - self._share_with_ids) / self._requests
+        self.requests_seen += 1
+        self._share_with_ids += (has_ids - self._share_with_ids) / min(self.requests_seen, _REQUESTS_TO_JUDGE_BY)
         by_tokens = self._share_with_ids > (0.25 if self.by_tokens else 0.5)
         if self._params.keys == "auto" and by_tokens != self.by_tokens:
             log.info("KV events are now keyed on %s", "tokens" if by_tokens else "tags")

@@ -43,6 +43,8 @@ class _Lookup:
     match: PrefixMatch | None = None
     version: tuple[int, ...] = ()
     placed: bool = False
+    has_ids: bool | None = None
+    """Set from when it is placed until that has been counted."""
     serving: Placement | None = None
 
 
@@ -97,8 +99,10 @@ class PrecisePrefixCacheProducer(PrefixIndex, Bookkeeper, epp.PreRequest, Respon
         match, lookup, engines = self.match(request), self._lookups[request], self._engines
         if not lookup.placed and request.prompt and request.does_inference:
             engines.counts.lookups.add()
-            engines.saw_request(request.token_ids is not None)
-            lookup.prompt = self._look_up(request).prompt  # The way of keying may just have changed.
+            lookup.has_ids = request.token_ids is not None
+            if not engines.requests_seen:  # After the first, only those that a server takes have a say.
+                engines.saw_request(lookup.has_ids)
+                self._look_up(request)
         lookup.placed = True
         if placement.stage is Stage.SERVE:
             lookup.serving = placement
@@ -122,6 +126,9 @@ class PrecisePrefixCacheProducer(PrefixIndex, Bookkeeper, epp.PreRequest, Respon
     def on_released(self, request: epp.Request, placement: Placement, why: Outcome) -> None:
         if sent := self._sent.pop(placement):
             self._engines.settle(sent, why is Outcome.SUCCEEDED, self.context.now())
+        if why is Outcome.SUCCEEDED and (lookup := self._lookups.get(request)) and lookup.has_ids is not None:
+            self._engines.saw_request(lookup.has_ids)
+            lookup.has_ids = None
 
     def on_endpoint_removed(self, endpoint: epp.Endpoint) -> None:
         """Its sockets close at the next drain."""

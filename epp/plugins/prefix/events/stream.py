@@ -118,7 +118,7 @@ class Stream:
             return "unknown_tier"
         try:
             reason = self.blocks.store(event, tier) if event.kv_cache_spec_kind in _DENSE_KINDS else "sparse"
-        except ValueError:
+        except (ValueError, TypeError):
             return "bad_event"
         if reason == "sparse" and event.group_idx is not None and len(self._sparse_groups) < _MAX_GROUPS:
             self._sparse_groups.add(event.group_idx)

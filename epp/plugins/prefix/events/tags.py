@@ -28,8 +28,8 @@ _MARK = "epp1."
 _SIGNATURE_BYTES = 9
 _MAX_TAG_LENGTH = 1200
 _MAX_DEPTH = 2**14
-_SAMPLES = [depth for depth in range(4, _MAX_DEPTH + 1, 4) if depth % (1 << max(0, depth.bit_length() - 4)) == 0]
-"""Every 256 bytes at first, and then never further apart than an eighth of the depth."""
+_SAMPLES = [2, 4, 6, *(depth for depth in range(8, _MAX_DEPTH + 1, 4) if depth % (1 << depth.bit_length() - 4) == 0)]
+"""Every 128 bytes at first, then every 256, and from 2 KB on never further apart than an eighth of the depth."""
 _LEAST_TOKENS_A_STEP = 10
 _MAX_PREFILLING = 4
 _MAX_FINISHED = 512

@@ -86,7 +86,9 @@ async def test_keys_follow_whether_most_requests_have_token_ids(rig):
     ids = {"model": "m", "prompt": list(range(65))}
     assert "x-session-id" not in serve(subscriber.director, ids).request.headers
     await tell(stored([1, 2, 3, 4], range(64)))
+    for number in range(20):
+        serve(subscriber.director, text(number), status=401)
     assert subscriber.cached(ids) == [64]
-    tagged = ["x-session-id" in serve(subscriber.director, text(number)).request.headers for number in range(5)]
+    tagged = ["x-session-id" in serve(subscriber.director, text(number)).request.headers for number in range(9)]
     assert (tagged[0], tagged[-1]) == (False, True)
     assert "x-session-id" in serve(subscriber.director, ids).request.headers, "one such request changes nothing"
