@@ -149,6 +149,14 @@ def test_faults_of_json(director, body, cause):
     assert cause in refusal(send, director, body).message
 
 
+@pytest.mark.parametrize("path", ["/predictions/m", "/v1/models/m:predict", "/invocations", "/v2/models/m/infer"])
+def test_no_header_or_encoding_hides_a_faulty_tensor(director, path):
+    body = infer(tensor(shape=[2]))
+    spellings = [(body, {"content-encoding": "br"}), *((body, {HEAD_LENGTH: length}) for length in "015")]
+    spellings += [(body.decode().encode(name), {HEAD_LENGTH: "0"}) for name in ("utf-16", "utf-16-be", "utf-32")]
+    assert {refusal(send, director, sent, path, headers).status for sent, headers in spellings} == {400}
+
+
 def test_escaped_or_repeated_keys_hide_nothing_on_a_route_that_takes_any_format(director):
     faulty = infer(tensor(shape=[2]))
     assert (

@@ -1,5 +1,6 @@
 """Reads the body of an inference request over REST."""
 
+import json
 import math
 import re
 from collections import Counter
@@ -30,6 +31,7 @@ HEAD_LENGTH = "inference-header-content-length"
 _STEPS_PER_KEY = 32
 _STEPS_PER_TENSOR = 64
 _SHAPE = re.compile(rb"\[\s*+(?:(?:\d{1,18}\s*+,\s*+){0,%d}(\d{1,18})\s*+)?\]" % (MAX_RANK - 1))
+_WIDE_OPENING = re.compile(rb'[\0\s\xfe\xff]*+\{[\0\s]++"')
 _decode_shape = msgspec.json.Decoder(tuple[int, ...]).decode
 
 
@@ -39,6 +41,8 @@ def read(request: epp.Request, kind: Body, limits: Limits, reading: Reading) -> 
         head, tail = split(request.body, request.headers, limits)
         # A length of 0 means bare tensor bytes to Triton, and nothing to the servers that would read JSON here.
         needs_json = needs_json and request.headers.get(HEAD_LENGTH) != "0"
+        # TorchServe ignores that header, and a Python handler reads UTF-16, so neither may hide JSON from us.
+        needs_json = needs_json or bool(tail) or _is_wide_object(head)
         if not needs_json and not head.startswith((b"{", b" ", b"\t", b"\r", b"\n", b"\xef")):
             return
         _BodyReader(head, tail, limits, reading).read(kind)
@@ -164,6 +168,11 @@ class _BodyReader:
     def _name(self, span: slice | None) -> str:
         value = self._scalar(span) if span else None
         return value[:MAX_NAME_LENGTH] if isinstance(value, str) else ""
+
+
+def _is_wide_object(text: bytes) -> bool:
+    encoding = json.detect_encoding(text)
+    return not encoding.startswith("utf-8") and _WIDE_OPENING.match(text) is not None
 
 
 def _nesting_fault(nesting: tuple[int, ...] | None, tensor: Tensor) -> str:

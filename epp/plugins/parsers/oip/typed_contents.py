@@ -89,7 +89,8 @@ class RawOutputs:
         compressed, length = GRPC_PREFIX.unpack((yield from self._take(GRPC_PREFIX.size)))
         if compressed or length > self._limit:
             raise _LeftAlone
-        stop, kept, raw = self._position + length, list[bytes](), list[bytes | memoryview]()
+        stop, kept = self._position + length, list[bytes]()
+        raw: list[bytes | memoryview] = []
         while self._position < stop:
             field_tag, size, header = yield from self._header()
             if field_tag == tag(_RAW_OUTPUTS):
@@ -104,7 +105,7 @@ class RawOutputs:
 
     def _output(self, stop: int) -> Generator[None, None, tuple[bytes, list[bytes]]]:
         """Returns the tensor without its contents, and those in the raw layout."""
-        kept, datatype, data = [], "", []
+        kept, datatype, data = list[bytes](), "", []
         while self._position < stop:
             field_tag, size, header = yield from self._header()
             if field_tag == tag(_CONTENTS):
