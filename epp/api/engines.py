@@ -8,6 +8,8 @@ from dataclasses import dataclass
 class EngineTraits:
     """What routing has to know about one kind of model server. An unknown engine has the defaults."""
 
+    serves_tensors: bool = False
+    """It is an Open Inference Protocol server, and so a last resort for a text API's request that it does not list."""
     torchserve_api: bool = False
     """It has TorchServe's own routes, and serves the Open Inference Protocol under TorchServe's gRPC service name."""
     batches_by_request: bool = False
@@ -25,7 +27,10 @@ class EngineTraits:
 ORDINARY = EngineTraits()
 
 TRAITS: Mapping[str, EngineTraits] = {
-    "mlserver": EngineTraits(batches_by_request=True, model_config=False, binary_tensors=False),
+    "mlserver": EngineTraits(serves_tensors=True, batches_by_request=True, model_config=False, binary_tensors=False),
     "sglang": EngineTraits(highest_priority_first=True),
-    "torchserve": EngineTraits(torchserve_api=True, batches_by_request=True, binary_tensors=False, raw_contents=False),
+    "triton": EngineTraits(serves_tensors=True),
+    "torchserve": EngineTraits(
+        serves_tensors=True, torchserve_api=True, batches_by_request=True, binary_tensors=False, raw_contents=False
+    ),
 }

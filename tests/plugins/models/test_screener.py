@@ -64,6 +64,12 @@ def test_servers_that_may_ignore_or_alias_a_name_answer_for_themselves():
     assert screen(pool, "x", operation="model-ready") == ["a", "b"]
 
 
+def test_an_unlisted_name_in_a_text_api_is_not_sent_to_a_tensor_server():
+    pool = [holder("llm", base=""), make_endpoint("triton", engine="triton", models={"fronted": ModelInfo()})]
+    assert screen(pool, "any-alias", protocol="openai") == screen(pool, "", protocol="openai") == ["llm"]
+    assert screen(pool, "fronted", protocol="openai") == screen(pool[1:], "any-alias", protocol="openai") == ["triton"]
+
+
 def test_the_rewritten_name_is_the_one_that_must_be_held():
     pool = [holder("a", public=""), holder("b", private="")]
     request = epp.Request(protocol="oip", model="public", target_model="private")
