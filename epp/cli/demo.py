@@ -11,10 +11,8 @@ from pathlib import Path
 from epp.cli.flags import TRANSPORTS, port
 from epp.simulation.demo import envoy
 from epp.simulation.demo.children import child, free_ports
-from epp.simulation.demo.server import SimulatedServer
+from epp.simulation.demo.pool import start_pool
 from epp.simulation.demo.tour import take_tour
-
-SIMULATED_SERVERS = 3
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -41,12 +39,11 @@ async def _run(options: argparse.Namespace, folder: Path) -> None:
     envoy_command = [envoy.find_binary(), "-c", str(envoy_config), "--concurrency", "1", "--disable-hot-restart"]
     envoy_config.write_bytes(envoy.bootstrap(gateway_port, picker_port))
     async with contextlib.AsyncExitStack() as running:
-        simulated = not options.endpoints
-        endpoints = options.endpoints or ",".join(
-            [await running.enter_async_context(SimulatedServer()) for _ in range(SIMULATED_SERVERS)]
-        )
+        simulated = None if options.endpoints else await start_pool(running, folder, options.config_file)
+        endpoints = ",".join(simulated.servers) if simulated else options.endpoints
+        own_flags = [f"--endpoints={endpoints}", f"--config-file={options.config_file or ''}"]
         picker_command = [
-            *(sys.executable, "-m", "epp", f"--endpoints={endpoints}", f"--config-file={options.config_file or ''}"),
+            *(sys.executable, "-m", "epp", *(simulated.picker_flags if simulated else own_flags)),
             *("--bind-address=127.0.0.1", f"--grpc-port={picker_port}", f"--grpc-health-port={health_port}"),
             *(f"--metrics-port={metrics_port}", "--drain-timeout=0", "--log-format=console"),
             f"--transport={options.transport}",
@@ -59,6 +56,10 @@ async def _run(options: argparse.Namespace, folder: Path) -> None:
 
         url = f"http://127.0.0.1:{gateway_port}"
         print(f"Envoy    {url}\npicker   127.0.0.1:{picker_port}\nservers  {endpoints.replace(',', ', ')}")
+        if simulated:
+            print(
+                f"prefill  {simulated.prefiller}\n" * bool(simulated.prefiller) + f"OIP      {simulated.tensor_server}"
+            )
         print("         SIMULATED: they run no model, and their text and timing are made up\n" if simulated else "")
         curl = await take_tour(url, simulated)
         if options.once:

@@ -1,3 +1,4 @@
+import math
 import os
 import re
 import shlex
@@ -6,6 +7,7 @@ import signal
 import subprocess
 import sys
 
+import httpx
 import openai
 import psutil
 import pytest
@@ -30,6 +32,14 @@ def test_the_demo_serves_the_official_client_and_leaves_nothing_behind(tmp_path,
         rows = re.findall(r"^  (\w+) +\d +(127\S+)", demo.log, re.MULTILINE)
         assert (len(rows), len(set(rows))) == (9, 3), "each chat stays on one server"
 
+        prefiller, tensor_server = (
+            re.search(rf"^{name} +(\S+)", demo.log, re.MULTILINE)[1] for name in ("prefill", "OIP")
+        )
+        short, long = re.findall(r"tokens +prefill (\S+) +decode (\S+)", demo.log)
+        assert short[0] == short[1] and long[0] == prefiller != long[1]
+        assert f'"shape": [1], "data": ["hello world"]}} by {tensor_server}' in demo.log
+        assert re.search(r"GET /v1/models +simulated, simulated-lora\n.*index +mirror\n", demo.log)
+
         url = re.search(r"Envoy +(\S+)", demo.log)[1]
         with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
             stream = client.chat.completions.create(
@@ -42,6 +52,23 @@ def test_the_demo_serves_the_official_client_and_leaves_nothing_behind(tmp_path,
             *pieces, last = stream
             assert "".join(piece.choices[0].delta.content for piece in pieces) == "This answer is simulated: "
             assert last.usage.completion_tokens == 4
+            with client.responses.stream(model="any", input="Hello", max_output_tokens=2) as events:
+                assert events.get_final_response().output_text == "This answer "
+            assert client.responses.create(model="any", input="Hello").usage.output_tokens == 8
+            first, second = client.embeddings.create(model="simulated", input=["a", "b"]).data
+            assert math.hypot(*first.embedding) == pytest.approx(1) and first.embedding != second.embedding
+            asked = {"model": "simulated", "max_tokens": 2, "messages": [{"role": "user", "content": "Hello"}]}
+            assert client.post("/messages", body=asked, cast_to=object)["content"][0]["text"] == "This answer "
+            streamed = httpx.post(f"{url}/v1/messages", json=asked | {"stream": True}, timeout=60).text
+            assert re.findall(r"event: \w+_(\w+)", streamed) == [
+                "start",
+                "start",
+                "delta",
+                "delta",
+                "stop",
+                "delta",
+                "stop",
+            ]
             with pytest.raises(openai.BadRequestError, match="must have the field 'messages'"):
                 client.post("/chat/completions", body={}, cast_to=object)
 

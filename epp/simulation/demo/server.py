@@ -1,72 +1,114 @@
-"""A simulated OpenAI server. There is no model: the text is canned, and the timing comes from the engine model."""
+"""A simulated language-model server. There is no model: the text is canned, and the timing is the engine model's."""
 
 import asyncio
+import base64
 import json
-import time
-from collections.abc import AsyncGenerator
+import math
+import struct
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
+from functools import partial
+from random import Random
 from typing import Any
-from uuid import uuid4
 
 import xxhash
 from aiohttp import web
 
 from epp.api.request import BYTES_PER_TOKEN
+from epp.simulation.demo import answers
+from epp.simulation.demo.site import Site
 from epp.simulation.engine import DEFAULT_ENGINE, ENGINES, Engine, Job
 
 MODEL = "simulated"
+PREFILLED_BY = "x-prefilled-by"
+
 _BLOCK_TOKENS = 16
+_DIMENSIONS = 8
 _WORDS = ["This ", "answer ", "is ", "simulated: ", "no ", "model ", "wrote ", "it. "]
+_LIMIT_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
+_BAD_REQUEST = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 
-class SimulatedServer:
-    def __init__(self, host: str = "127.0.0.1", port: int = 0) -> None:
-        self._host, self._port = host, port
+class SimulatedServer(Site):
+    """`prefillers` are the other simulated servers, by address, that the picker may name to compute a prompt."""
+
+    def __init__(
+        self,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        *,
+        adapters: Sequence[str] = (),
+        prefillers: Mapping[str, "SimulatedServer"] | None = None,
+    ) -> None:
+        self._adapters, self._prefillers = adapters, prefillers or {}
         self._engine = Engine(ENGINES[DEFAULT_ENGINE], block_tokens=_BLOCK_TOKENS, every_token=True)
-        app = web.Application(client_max_size=16 << 20)
-        app.router.add_post("/v1/completions", self._complete)
-        app.router.add_post("/v1/chat/completions", self._complete)
-        app.router.add_get("/v1/models", self._models)
-        app.router.add_get("/metrics", self._metrics)
-        self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+        super().__init__(
+            host,
+            port,
+            web.post("/v1/completions", partial(self._generate, answers.Completion)),
+            web.post("/v1/chat/completions", partial(self._generate, answers.Chat)),
+            web.post("/v1/responses", partial(self._generate, answers.Response)),
+            web.post("/v1/messages", partial(self._generate, answers.Message)),
+            web.post("/v1/embeddings", self._embed),
+            web.get("/v1/models", self._models),
+            web.get("/metrics", self._metrics),
+        )
 
-    async def __aenter__(self) -> str:
-        """Returns the address."""
-        await self._runner.setup()
-        await web.TCPSite(self._runner, self._host, self._port).start()
-        return f"{self._host}:{self._runner.addresses[0][1]}"
+    async def prefill(self, prompt: object) -> Job:
+        progress = asyncio.Event()
+        job = _job(prompt, 1, progress)
+        self._engine.submit(job)
+        try:
+            await progress.wait()
+        finally:
+            self._engine.cancel(job)
+        return job
 
-    async def __aexit__(self, *_: object) -> None:
-        await self._runner.cleanup()
-
-    async def _complete(self, request: web.Request) -> web.StreamResponse:
-        chat, progress = "/chat/" in request.path, asyncio.Event()
+    async def _generate(self, kind: type[answers.Answer], request: web.Request) -> web.StreamResponse:
+        progress, headers = asyncio.Event(), {}
         try:
             body = await request.json()
-            job = _job(body["messages" if chat else "prompt"], body, progress)
+            *optional, required = kind.prompt_fields
+            prompt = [*filter(None, map(body.get, optional)), body[required]]
+            job = _job(prompt, int(next(filter(None, map(body.get, _LIMIT_FIELDS)), len(_WORDS))), progress)
+            if (prefiller := request.headers.get("x-prefiller-host-port", "")) in self._prefillers:
+                await self._prefillers[prefiller].prefill(prompt)  # As a decode pod's sidecar does.
+                job.prefilled_elsewhere, headers[PREFILLED_BY] = True, prefiller
             self._engine.submit(job)
-        except (ValueError, LookupError, TypeError) as error:
-            return web.json_response({"error": {"message": str(error), "type": "invalid_request_error"}}, status=400)
-        answer = _Answer(chat, body.get("model") or MODEL)
+        except _BAD_REQUEST as error:
+            return _refusal(error)
+        answer = kind(body, body.get("model") or MODEL, job)
         try:
             if not body.get("stream"):
                 text = "".join([word async for word in _words(job, progress)])
-                return web.json_response(answer.whole(text) | _usage(job))
-            response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+                return web.json_response(answer.whole(text), headers=headers)
+            response, text = web.StreamResponse(headers={"content-type": "text/event-stream", **headers}), ""
             await response.prepare(request)
             async with aclosing(_words(job, progress)) as words:
                 async for word in words:
-                    await response.write(_event(answer.piece(word)))
-            await response.write(_event(answer.piece("", "length")))
-            if isinstance(options := body.get("stream_options"), dict) and options.get("include_usage"):
-                await response.write(_event(answer.piece("") | {"choices": []} | _usage(job)))
-            await response.write_eof(b"data: [DONE]\n\n")
+                    await response.write((b"" if text else answer.opening()) + answer.piece(word))
+                    text += word
+            await response.write_eof(answer.closing(text))
             return response
         finally:
             self._engine.cancel(job)
 
+    async def _embed(self, request: web.Request) -> web.Response:
+        try:
+            body = await request.json()
+            given = body["input"]
+            inputs = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+            tokens = (await self.prefill(given)).prompt_tokens
+        except _BAD_REQUEST as error:
+            return _refusal(error)
+        vectors = (_embedding(each, body.get("encoding_format") == "base64") for each in inputs)
+        data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(vectors)]
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return web.json_response({"object": "list", "model": body.get("model") or MODEL, "data": data, "usage": usage})
+
     async def _models(self, _: web.Request) -> web.Response:
-        listing = [{"id": MODEL, "object": "model", "created": 0, "owned_by": "epp demo"}]
+        card = {"object": "model", "created": 0, "owned_by": "epp demo"}
+        listing = [{"id": MODEL, **card}, *({"id": name, "parent": MODEL, **card} for name in self._adapters)]
         return web.json_response({"object": "list", "data": listing})
 
     async def _metrics(self, _: web.Request) -> web.Response:
@@ -92,31 +134,14 @@ class SimulatedServer:
         return web.Response(text="".join(f"vllm:{name} {value}\n" for name, value in series.items()))
 
 
-class _Answer:
-    def __init__(self, chat: bool, model: str) -> None:
-        self._chat = chat
-        self._head = {"id": f"simulated-{uuid4().hex}", "created": int(time.time()), "model": model}
-
-    def whole(self, text: str) -> dict[str, Any]:
-        return self._build("chat.completion", "message", text, "length")
-
-    def piece(self, text: str, finish_reason: str | None = None) -> dict[str, Any]:
-        return self._build("chat.completion.chunk", "delta", text, finish_reason)
-
-    def _build(self, chat_kind: str, key: str, text: str, finish_reason: str | None) -> dict[str, Any]:
-        content = {key: {"role": "assistant", "content": text}} if self._chat else {"text": text}
-        choice = {"index": 0, "finish_reason": finish_reason, **content}
-        return self._head | {"object": chat_kind if self._chat else "text_completion", "choices": [choice]}
-
-
-def _job(prompt: object, body: dict[str, Any], progress: asyncio.Event) -> Job:
+def _job(prompt: object, output_tokens: int, progress: asyncio.Event) -> Job:
     text, size = json.dumps(prompt).encode(), _BLOCK_TOKENS * BYTES_PER_TOKEN
     blocks, chained = [], 0
     for start in range(0, len(text) - size + 1, size):
         blocks.append(chained := xxhash.xxh3_64_intdigest(text[start : start + size], chained))
     return Job(
         prompt_tokens=-(-len(text) // BYTES_PER_TOKEN),
-        output_tokens=max(1, int(body.get("max_completion_tokens") or body.get("max_tokens") or len(_WORDS))),
+        output_tokens=max(1, output_tokens),
         blocks=blocks,
         on_progress=lambda _: progress.set(),
     )
@@ -130,16 +155,13 @@ async def _words(job: Job, progress: asyncio.Event) -> AsyncGenerator[str, None]
         yield _WORDS[position % len(_WORDS)]
 
 
-def _usage(job: Job) -> dict[str, Any]:
-    return {
-        "usage": {
-            "prompt_tokens": job.prompt_tokens,
-            "completion_tokens": job.output_tokens,
-            "total_tokens": job.prompt_tokens + job.output_tokens,
-            "prompt_tokens_details": {"cached_tokens": job.cached_tokens},
-        }
-    }
+def _embedding(text: object, as_base64: bool) -> Any:
+    """A unit vector that depends on the text, and means nothing."""
+    random = Random(json.dumps(text))
+    vector = [random.gauss() for _ in range(_DIMENSIONS)]
+    vector = [value / math.hypot(*vector) for value in vector]
+    return base64.b64encode(struct.pack(f"<{_DIMENSIONS}f", *vector)).decode() if as_base64 else vector
 
 
-def _event(data: dict[str, Any]) -> bytes:
-    return f"data: {json.dumps(data)}\n\n".encode()
+def _refusal(error: Exception) -> web.Response:
+    return web.json_response({"error": {"message": str(error), "type": "invalid_request_error"}}, status=400)
