@@ -30,7 +30,7 @@ class ModelServer(Process):
         self.name = f"{type(self).__name__.lower()}-{host.replace('.', '-')}-{self.port}"
         self.folder = folder / self.name
         self.folder.mkdir()
-        self.environment = python_environment(type(self).__name__.lower())
+        self.environment = options.pop("environment", None) or python_environment(type(self).__name__.lower())
         self.labels = {HTTP_PORT_LABEL: str(self.port), METRICS_PORT_LABEL: str(self.metrics_port)}
         """What a pod needs for the picker to find the other ports. The engine is left for the picker to tell."""
         self._env = {"PATH": f"{self.environment / 'bin'}{os.pathsep}{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
@@ -85,9 +85,10 @@ class MLServer(RepositoryServer):
 class Triton(RepositoryServer):
     """Loads `models` from tests/servers/models/triton. The others can be loaded later."""
 
-    def _prepare(self, models=("text",), flags=()):
+    def _prepare(self, models=("text",), flags=(), source=MODELS / "triton", variables=None):
         self.models = models
-        repository = shutil.copytree(MODELS / "triton", self.folder / "models")
+        self._env |= variables or {}
+        repository = shutil.copytree(source, self.folder / "models")
         (home,) = self.environment.glob("lib/python*/site-packages/pytriton/tritonserver")
         # The wheel has a stub for each Python version, and the backend wants one of them beside itself.
         backend = self.folder / "backends" / "python"

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.harness.tools import CACHE, conda_environment, python_environment
+from tests.harness.tools import CACHE, PYTHON_PACKAGES, conda_environment, python_environment
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FTLLM = "ftllm==1.9.0"
@@ -21,10 +21,19 @@ def llama_cpp():
 
 
 def ftllm():
+    return _with_ftllm("ftllm") / "bin" / "ftllm"
+
+
+def triton_with_ftllm():
+    """The environment. Triton's Python backend needs an older NumPy than ftllm would choose."""
+    return _with_ftllm("triton-ftllm", *PYTHON_PACKAGES["triton"])
+
+
+def _with_ftllm(name, *packages):
     CACHE.mkdir(parents=True, exist_ok=True)
     overrides = CACHE / "ftllm-overrides.txt"
     overrides.write_text("".join(f'{package}; sys_platform == "never"\n' for package in _GPU_ONLY))
-    return python_environment("ftllm", [f"--override={overrides}", _FTLLM]) / "bin" / "ftllm"
+    return python_environment(name, [f"--override={overrides}", _FTLLM, *packages])
 
 
 def safetensors_model():
