@@ -81,7 +81,7 @@ class Findings:
         return [(labels, 1) for labels in dict.fromkeys((each.kind, each.endpoint) for each in self.current())]
 
     def _about(self, endpoint: Endpoint) -> Iterator[Finding]:
-        name, metrics, failures = endpoint.name, endpoint.metrics, self._endpoints.traffic[endpoint].failures
+        name, metrics, failures = endpoint.name, endpoint.metrics, self._endpoints.traffic(endpoint).failures
         failed = f"{failures.part:.0f} of its last {failures.whole:.0f} requests failed"
         if metrics is not None and metrics.asleep:
             yield Finding("sleeping-endpoint", name, f"{name} is asleep, and gets no requests until it is woken.")
@@ -103,7 +103,7 @@ class Findings:
             peers[endpoint.labels.get(ROLE_LABEL), frozenset(endpoint.models or ())].append(endpoint)
         speeds = self._endpoints.speeds()
         for group in peers.values():
-            by_latency = slower_than_the_rest({each: self._endpoints.traffic[each].duration for each in group})
+            by_latency = slower_than_the_rest({each: self._endpoints.traffic(each).duration for each in group})
             for endpoint in group:
                 if slow := by_latency.get(endpoint):
                     cause = f"its requests take {slow.times:.0f} times as long as the others' ({slow.seconds:.3g} s)"
@@ -116,7 +116,7 @@ class Findings:
     def _thrashing(self, pool: Sequence[Endpoint]) -> Iterator[Finding]:
         reuse, hits = self._reuse.recent, Ratio()
         for endpoint in pool:
-            each = self._endpoints.traffic[endpoint].cache_hits
+            each = self._endpoints.traffic(endpoint).cache_hits
             hits.add(each.part, each.whole)
         repeated, cached = reuse.bytes.share or 0, hits.share
         if reuse.requests.part >= LEAST_REPEATS and cached is not None and repeated >= max(REPEATED_SHARE, 2 * cached):

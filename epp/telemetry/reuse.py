@@ -12,6 +12,8 @@ from epp.telemetry.recent import Fading, Ratio
 
 SHORTEST_PREFIX = 1024
 LONGEST_PREFIX = 1 << 18
+PROMPTS_PER_SECOND = 100
+"""A busier picker passes over the rest, so that it pays next to nothing for this."""
 MEMORY_SECONDS = 150.0
 MEMORY_SIZE = 10_000
 """Prefixes are remembered in two generations, each of this many at most, and for that long."""
@@ -25,17 +27,17 @@ class Reuse(Fading):
 
 
 class PromptReuse:
-    """Only prefixes of 1, 2, 4... KiB are remembered, so the figure is too low by up to a half, and never too high."""
+    """Only prefixes of 1, 2, 4... KiB are remembered, so the figure errs on the low side."""
 
     def __init__(self) -> None:
         self.recent = Reuse()
         self._new: set[int] = set()
         self._old: set[int] = set()
-        self._new_since = 0.0
+        self._new_since = self._second = self._read_this_second = 0.0
 
     def on_routed(self, exchange: Exchange) -> None:
         request = exchange.request
-        if not request.generates_text:
+        if not request.generates_text or not self._has_time(request.received_at):
             return
         if len(self._new) >= MEMORY_SIZE or request.received_at - self._new_since > MEMORY_SECONDS:
             is_recent = request.received_at - self._new_since < 2 * MEMORY_SECONDS
@@ -55,3 +57,9 @@ class PromptReuse:
 
     def on_closed(self, exchange: Exchange) -> None:
         pass
+
+    def _has_time(self, now: float) -> bool:
+        if now >= self._second + 1:
+            self._second, self._read_this_second = now, 0
+        self._read_this_second += 1
+        return self._read_this_second <= PROMPTS_PER_SECOND

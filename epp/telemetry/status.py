@@ -25,7 +25,7 @@ def describe_pool(telemetry: Telemetry) -> dict[str, Any]:
 
 
 def _describe_endpoint(telemetry: Telemetry, endpoint: Endpoint, speed: Speed | None) -> dict[str, Any]:
-    director, traffic = telemetry.director, telemetry.endpoints.traffic[endpoint]
+    director, traffic = telemetry.director, telemetry.endpoints.traffic(endpoint)
     metrics, scraped_at = endpoint.metrics or ServerMetrics(), endpoint.scraped_at
     notes = [director.hooks.optional("Steerer", each, each.describe, endpoint) for each in director.plugins.steerers]
     return {

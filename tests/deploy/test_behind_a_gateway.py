@@ -138,7 +138,7 @@ async def test_keys_cors_and_a_rate_limit_answer_as_they_do_on_other_routes(inst
     if limit_first or installed.mode == "ai-gateway":
         assert installed.picker.metric(COUNTED) == counted + 2
     await eventually(lambda: not installed.picker.metric(OPEN))
-    assert not installed.picker.metric("llm_d_epp_request_error_total", error_code="ModelServerError")
+    assert not installed.picker.metric("epp_model_server_errors_total")
 
 
 @wirings("envoy-gateway")

@@ -25,7 +25,7 @@ class Ports:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Engine:
+class EngineMapping:
     """How to read one kind of model server. What plugins need to know of it is in `epp.api.engines`."""
 
     name: str
@@ -104,7 +104,7 @@ class Engine:
         size, count = figure(self.block_size, self.block_size_label), figure(self.block_count, self.block_count_label)
         # A hybrid model needs several blocks for the same tokens. vLLM gives this figure for each rank.
         tokens = sum(_whole(info.label("kv_cache_size_tokens")) for info in infos)
-        is_configured = self.block_count is not None or self.block_count_label != Engine.block_count_label
+        is_configured = self.block_count is not None or self.block_count_label != EngineMapping.block_count_label
         return size, tokens // size if tokens and size and not is_configured else count
 
     def _counters(self, extra: Mapping[str, float]) -> Counters:
@@ -144,7 +144,7 @@ def _totals(*, histograms: Mapping[str, str], **counters: str | Series) -> dict[
 _TRITON_PORTS = Ports(http=8000, grpc=8001, metrics=8002)
 
 BUILT_IN = (
-    Engine(
+    EngineMapping(
         name="vllm",
         marks=(b"vllm:",),
         model_list="openai",
@@ -170,7 +170,7 @@ BUILT_IN = (
             },
         ),
     ),
-    Engine(
+    EngineMapping(
         name="sglang",
         marks=(b"sglang:",),
         waiting=_sum_of_ranks("sglang:num_queue_reqs"),
@@ -191,7 +191,7 @@ BUILT_IN = (
             },
         ),
     ),
-    Engine(
+    EngineMapping(
         name="trtllm-serve",
         marks=(b"trtllm_",),
         path="/prometheus/metrics",
@@ -210,7 +210,7 @@ BUILT_IN = (
             },
         ),
     ),
-    Engine(
+    EngineMapping(
         name="triton-tensorrt-llm",
         marks=(b"nv_trt_llm_",),
         ports=_TRITON_PORTS,
@@ -221,7 +221,7 @@ BUILT_IN = (
         block_size=_one("nv_trt_llm_kv_cache_block_metrics{kv_cache_block_type=tokens_per}"),
         block_count=_one("nv_trt_llm_kv_cache_block_metrics{kv_cache_block_type=max}"),
     ),
-    Engine(
+    EngineMapping(
         name="triton",
         marks=(b"nv_inference_", b"nv_cpu_", b"nv_gpu_"),
         ports=_TRITON_PORTS,
@@ -234,7 +234,7 @@ BUILT_IN = (
             histograms={"ttft_seconds": "vllm:time_to_first_token_seconds"},
         ),
     ),
-    Engine(
+    EngineMapping(
         name="llamacpp",
         marks=(b"llamacpp:",),
         waiting=_one("llamacpp:requests_deferred"),
@@ -251,7 +251,7 @@ BUILT_IN = (
             histograms={},
         ),
     ),
-    Engine(
+    EngineMapping(
         name="mlserver",
         marks=(b'app_name="mlserver"', b"parallel_request_queue", b"model_infer_request_"),
         ports=Ports(http=8080, grpc=8081, metrics=8082),
@@ -260,7 +260,7 @@ BUILT_IN = (
         # Queued and running REST calls together. Its gRPC counters drift upward with every error.
         running=_sum("rest_server_requests_in_progress{method=POST}"),
     ),
-    Engine(
+    EngineMapping(
         name="torchserve",
         marks=(b"ts_inference_", b'Level="Host"'),
         ports=Ports(http=8080, grpc=7070, metrics=8082, management=8081),

@@ -8,7 +8,7 @@ from epp.api.endpoint import ServerMetrics
 from epp.datalayer.scraping import catalog
 from epp.datalayer.scraping.catalog import Catalog
 from epp.datalayer.scraping.client import Link
-from epp.datalayer.scraping.engines import METRICS_PATH, Engine, Ports
+from epp.datalayer.scraping.engines import METRICS_PATH, EngineMapping, Ports
 from epp.datalayer.scraping.errors import Absent, ScrapeError, Unreachable, Unreadable
 from epp.datalayer.scraping.ports import HTTP_PORT_LABEL, MANAGEMENT_PORT_LABEL, METRICS_PORT_LABEL, labelled_port
 from epp.datalayer.sources.extractor import MetricsExtractor
@@ -21,7 +21,7 @@ class ModelServer:
         self.link, self.endpoint = link, link.endpoint
         self._extractor, self._port, self._path = extractor, port, path
         self._repository = catalog.Repository(link, now)
-        self.engine: Engine | None = None
+        self.engine: EngineMapping | None = None
         self._recognised = extractor.engines.get(self.endpoint.engine)  # Known from before a reload.
         self._page_at: tuple[int, str] | None = None
         self._in_doubt = False
@@ -93,12 +93,12 @@ class ModelServer:
         self._labelled = self._extractor.labelled(self.endpoint)
         self._recognise(None)
 
-    def _recognise(self, engine: Engine | None) -> None:
+    def _recognise(self, engine: EngineMapping | None) -> None:
         self._recognised = engine or self._recognised
         self.engine = self._labelled or self._recognised
         self.endpoint.engine = self.engine.name if self.engine else ""
 
-    def _candidates(self) -> Iterator[Engine]:
+    def _candidates(self) -> Iterator[EngineMapping]:
         yield from [self.engine] if self.engine else self._extractor.engines.values()
 
     def _default_ports(self) -> list[Ports]:
@@ -119,7 +119,7 @@ class ModelServer:
     def _own_port(self) -> int:
         return labelled_port(self.endpoint, HTTP_PORT_LABEL) or self.endpoint.port
 
-    def _engine_of(self, page: bytes, port: int) -> Engine:
+    def _engine_of(self, page: bytes, port: int) -> EngineMapping:
         guessed = port not in (self._stated_metrics_port(), self._own_port())
         # On a port that was a guess, another kind of page is a neighbour's: vLLM's ranks take 8000, 8001, 8002...
         engines = self._extractor.engines.values()

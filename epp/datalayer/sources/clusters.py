@@ -5,7 +5,7 @@ from dataclasses import replace
 from epp.api import plugin
 from epp.api.endpoint import Endpoint, ServerMetrics
 from epp.api.units import Duration
-from epp.datalayer.scraping.engines import METRICS_PATH, Engine
+from epp.datalayer.scraping.engines import METRICS_PATH, EngineMapping
 from epp.datalayer.scraping.page import Series
 from epp.datalayer.scraping.params import HttpParams, Scheme, UrlPath
 from epp.datalayer.scraping.ports import labelled_port
@@ -68,7 +68,7 @@ class ClusterMetricsExtractor(plugin.Plugin):
         usage = Series.parse(self.params.kv_cache_utilization_metric.strip() or _KV_CACHE_METRIC)
         queue = Series.parse(self.params.queue_size_metric.strip() or _QUEUE_METRIC)
         attributes = {"llm-d.ai/multicluster-queue-size": queue, "llm-d.ai/multicluster-kv-cache-utilization": usage}
-        self._engine = Engine(name="cluster", waiting=queue, kv_cache_usage=usage, extra=attributes)
+        self._engine = EngineMapping(name="cluster", waiting=queue, kv_cache_usage=usage, extra=attributes)
 
     def read(self, page: bytes) -> ServerMetrics:
         return replace(self._engine.read(page), started_at=None)  # A picker's restart empties no cache.

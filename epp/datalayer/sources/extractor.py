@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field
 
 from epp.api import plugin
 from epp.api.endpoint import Endpoint
-from epp.datalayer.scraping.engines import BUILT_IN, Engine
+from epp.datalayer.scraping.engines import BUILT_IN, EngineMapping
 from epp.datalayer.scraping.page import Series
 
 ENGINE_LABELS = ("llm-d.ai/engine-type", "inference.networking.k8s.io/engine-type")
@@ -46,7 +46,7 @@ class EngineConfig(plugin.Params):
     cache_num_blocks_spec: Spec = ""
     custom_metrics: list[CustomMetric] = Field(default_factory=list)
 
-    def applied_to(self, base: Engine) -> Engine:
+    def applied_to(self, base: EngineMapping) -> EngineMapping:
         """Any spec replaces all of the mapping. What no spec can name, such as ports and counters, stays."""
         custom = {each.attribute_key: series for each in self.custom_metrics if (series := _series(each.metric_spec))}
         if base.marks and custom and self.model_fields_set <= {"name", "custom_metrics"}:
@@ -58,8 +58,8 @@ class EngineConfig(plugin.Params):
             kv_cache_usage=_series(self.kv_usage_spec),
             adapters=_series(self.lora_spec),
             cache_info=_series(self.cache_info_spec),
-            block_size_label=self.cache_block_size_label_name or Engine.block_size_label,
-            block_count_label=self.cache_num_blocks_label_name or Engine.block_count_label,
+            block_size_label=self.cache_block_size_label_name or EngineMapping.block_size_label,
+            block_count_label=self.cache_num_blocks_label_name or EngineMapping.block_count_label,
             block_size=_series(self.cache_block_size_spec),
             block_count=_series(self.cache_num_blocks_spec),
             extra={**base.extra, **custom},
@@ -85,13 +85,13 @@ class MetricsExtractor(plugin.Plugin):
 
     def setup(self) -> None:
         built_in = {engine.name: engine for engine in BUILT_IN}
-        configured: dict[str, Engine] = {}
+        configured: dict[str, EngineMapping] = {}
         for config in self.params.engine_configs:
             if config.name == "default":
                 raise ValueError("the engine name 'default' is reserved; name it, and set defaultEngine")
             if config.name in configured:
                 raise ValueError(f"engineConfigs has {config.name!r} twice")
-            configured[config.name] = config.applied_to(built_in.get(config.name) or Engine(name=config.name))
+            configured[config.name] = config.applied_to(built_in.get(config.name) or EngineMapping(name=config.name))
         known = built_in | configured
         default = self.params.default_engine or "vllm"
         if default not in known:
@@ -101,6 +101,6 @@ class MetricsExtractor(plugin.Plugin):
         key = self.params.engine_label_key
         self._labels = ENGINE_LABELS if key in ("", ENGINE_LABELS[0]) else (key,)
 
-    def labelled(self, endpoint: Endpoint) -> Engine | None:
+    def labelled(self, endpoint: Endpoint) -> EngineMapping | None:
         name = next((endpoint.labels[label] for label in self._labels if label in endpoint.labels), "")
         return self.engines.get(name)
