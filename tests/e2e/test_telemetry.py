@@ -33,13 +33,13 @@ async def test_everything_that_the_go_pickers_dashboard_queries_is_served(stack)
     (backend,) = await stack.backends(1)
     backend.metrics = VLLM_PAGE
     picker, client = await stack.gateway(
-        [backend], config="{featureGates: [flowControl], plugins: [{type: queue-scorer}]}"
+        [backend], config="{featureGates: [flowControl], plugins: [{type: prefix-cache-scorer}]}"
     )
     assert (await client.post("/v1/completions", json=COMPLETION)).status_code == 200
     backend.handler = fail
     assert (await client.post("/v1/completions", json=COMPLETION)).status_code == 500
-    uncached = await client.post("/v1/completions", json=COMPLETION, headers={"prefer": "if-available"})
-    assert uncached.status_code == 412
+    unseen = COMPLETION | {"prompt": "unseen " * 100}
+    assert (await client.post("/v1/completions", json=unseen, headers={"prefer": "if-available"})).status_code == 412
     await eventually(lambda: picker.metric("inference_pool_average_queue_size") == 1)
 
     samples, checked = picker.samples(), set()

@@ -140,7 +140,8 @@ class Replay:
         await self.rig.have(pods, pages)
 
     async def _serve(self, name, request):
-        self.forwarded = (name, request.raw_path, request.headers, await request.read())
+        if DESTINATION in request.headers:  # Otherwise the picker itself is asking, to answer for the whole pool.
+            self.forwarded = (name, request.raw_path, request.headers, await request.read())
         stated = re.search(r"(?:the server|pod-1) answers (\d+)", self.setup)
         return web.Response(status=int(stated[1])) if stated else web.json_response({"object": "list", "data": []})
 

@@ -14,12 +14,13 @@ def config(*parsers):
     return f"{{plugins: [{{type: queue-scorer}}], requestHandler: {{parsers: [{listed}]}}}}"
 
 
-def test_a_go_list_of_parsers_keeps_unknown_routes_from_the_servers():
+@pytest.mark.parametrize("path", [ADMIN["path"], "/v2/repository/models/m/unload", "/collective_rpc"])
+def test_a_go_list_of_parsers_keeps_other_routes_from_the_servers(path):
     director = make_director(config("openai"))
     with pytest.raises(Reject, match="add passthrough-parser") as refusal:
-        route(director, **ADMIN)
+        route(director, ADMIN["body"], path)
     assert refusal.value.status == 400
-    assert route(director).response and route(director, b"", "/health", method="GET").response
+    assert route(director).response and route(director, b"", "/version", method="GET").response
 
 
 def test_what_it_still_lets_through_is_announced():
@@ -29,4 +30,4 @@ def test_what_it_still_lets_through_is_announced():
 
 @pytest.mark.parametrize("parsers", [(), ("openai", "passthrough"), ("passthrough",), ("oip",)])
 def test_other_configs_let_unknown_routes_pass(parsers):
-    assert route(make_director(config(*parsers)), **ADMIN).response
+    assert route(make_director(config(*parsers)), ADMIN["body"], "/collective_rpc").response

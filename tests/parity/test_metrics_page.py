@@ -31,6 +31,9 @@ STREAMS = {
 }
 USAGES = {"anthropic": ANTHROPIC, "responses": RESPONSES, "embed": {"prompt_tokens": 11}, "rerank": {}}
 
+AS_IN_GO = {"rerank": "", "other": "fails-400"}
+"""The two differences in model labels that the migration page tells of."""
+
 _SECTION = (ROOT / "docs/migrating.md").read_text().partition("### Metrics")[2].partition("###")[0]
 LISTED = set(re.findall(r"^\| `(\w+)` \|", _SECTION, re.MULTILINE))
 """The metrics whose values differ, according to the migration page."""
@@ -92,6 +95,10 @@ async def send_the_traffic(rig, pods, server):
     await rig.have(pods, PAGES)
 
 
+def short_name(name):
+    return re.sub("^(llm_d_epp|inference_extension)_|_(count|sum)$", "", name.replace("inference_objective", "request"))
+
+
 def summary(samples):
     """By sample name: the label names, the bucket bounds, and the values with the pick and the pool's name left out."""
     found = {}
@@ -104,7 +111,9 @@ def summary(samples):
             continue  # The recorded servers put a usage in everything, even in a model list.
         elif sample.value and not re.search("(seconds|sizes|bytes)_sum$", sample.name):
             ignored = ("name", "inference_pool", "endpoint_name", "pod_name", "port", "commit", "build_ref")
-            labels = sorted((name, value) for name, value in sample.labels.items() if name not in ignored)
+            labels = sorted(
+                (name, AS_IN_GO.get(value, value)) for name, value in sample.labels.items() if name not in ignored
+            )
             values[tuple(labels)] += round(sample.value, 6)
     return found
 
@@ -113,7 +122,8 @@ async def test_the_page_has_the_go_pickers_meanings(rig):
     recorded = text_string_to_metric_families(reference("captures/go-picker/go-metrics.txt").read_text())
     go = summary(s for family in recorded if family.name.startswith(("llm_d_", "inference_")) for s in family.samples)
     await rig.start({"alias": "real"})
-    await rig.configure(chart_config(featureGates=["flowControl"], flowControl={"defaultRequestTTL": "1s"}))
+    to_one_pod = {"type": "pool-responder", "parameters": {"enabled": False}}
+    await rig.configure(chart_config(to_one_pod, featureGates=["flowControl"], flowControl={"defaultRequestTTL": "1s"}))
     backends = await rig.backends([f"127.0.1.{number}" for number in (1, 2, 3)])
     pods = {f"pod-{number}-rank-0": backend for number, backend in enumerate(backends, 1)}
     server = Server()
@@ -126,6 +136,8 @@ async def test_the_page_has_the_go_pickers_meanings(rig):
     for name, (labels, bounds, values) in go.items():
         assert (name, ours[name][0]) == (name, labels) and bounds <= ours[name][1]
         if values != ours[name][2]:
-            differing[re.sub("^(llm_d_epp|inference_extension)_|_count$", "", name)] = (values, ours[name][2])
-    assert {name: values for name, values in differing.items() if name not in LISTED} == {}
-    assert differing.keys() == LISTED
+            differing[short_name(name)] = (
+                values - ours[name][2],
+                ours[name][2] - values,
+            )
+    assert differing.keys() == LISTED, "\n".join(f"{name}: {differing.get(name)}" for name in differing.keys() ^ LISTED)

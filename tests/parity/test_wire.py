@@ -17,10 +17,15 @@ KINDS = {
     "Refuses a compressed body, a byte-order mark and `NaN`": {200: "gzip-body byte-order-mark nan"},
     "refuses every other parser's routes": {200: "openai-only-anthropic"},
     "when metrics are stale": {200: "stale-metrics-sheddable flow-stale-metrics"},
+    "Sheds or queues calls that do no inference": {200: "flow-tokenize"},
     "an empty POST to an inference route, and a tensor": {400: "empty-post oip-infer-shape-mismatch"},
     "no limit on a body's size or depth": {400: "deep-json", 413: "large-70mb"},
     "Matches the subset hint by IP": {503: "subset-other-port subset-as-string subset-get", 200: "dp-subset-port"},
     "Works only with full-duplex bodies": {200: "buffered-mode"},
+    "Sends model lists, health checks, loads and unloads to one pod": {
+        200: "get-models get-health saturated-sheddable-get flow-get-models flow-get-health filter-leaves-nothing-get "
+        "admin-route"
+    },
     "Passes on a client's `x-prefiller-host-port`": {200: "client-prefiller"},
     "which can round numbers": {200: "rewrite-numbers"},
     "Rewrites the model on inference routes only": {200: "rewrite-count-tokens rewrite-rerank"},
