@@ -93,6 +93,9 @@ pluginFiles: {}
 objectives: []
 # Turn this off to ignore the headers by which a client sets its priority, tenant, SLO or model, or probes the cache.
 trustClientHeaders: true
+# Headers that the gateway always writes before the picker runs, for objective, tenant, slo-ttft, slo-tpot or
+# model-rewrite: {tenant: x-client-id}.
+gatewayHeaders: {}
 # Turn this off to refuse calls that load or unload a model or an adapter.
 modelManagement: true
 # More flags, without their dashes: {v: 4}.

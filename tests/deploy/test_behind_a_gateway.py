@@ -8,10 +8,12 @@ import json
 from collections import Counter
 
 import aiohttp
+import grpc
 import httpx
 import pytest
 import yaml
 from aiohttp import web
+from envoy_data_plane.envoy.service.ext_proc import v3 as ext_proc
 
 from tests.harness.chart import MODES, render
 from tests.harness.installation import HOSTS, Installation
@@ -152,6 +154,42 @@ async def test_a_gateways_script_still_runs_and_can_name_one_pod(installed, back
         assert {(await complete(client)).json()["served_by"] for _ in range(12)} == {backends[1].address}
 
 
+@contextlib.asynccontextmanager
+async def another_processor():
+    """It sees requests and changes nothing. Yields its port, and a count of the messages of each kind."""
+    seen, answers = Counter(), {"request_headers": ext_proc.HeadersResponse(), "request_body": ext_proc.BodyResponse()}
+
+    async def process(messages, _):
+        async for message in messages:
+            seen[kind := "request_headers" if message.request_headers else "request_body"] += 1
+            yield ext_proc.ProcessingResponse(**{kind: answers[kind]})
+
+    method = grpc.stream_stream_rpc_method_handler(process, ext_proc.ProcessingRequest.parse, bytes)
+    service = grpc.method_handlers_generic_handler("envoy.service.ext_proc.v3.ExternalProcessor", {"Process": method})
+    server = grpc.aio.server(handlers=[service])
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    try:
+        yield port, seen
+    finally:
+        await server.stop(0)
+
+
+@wirings("envoy-gateway")
+async def test_the_gateways_own_processor_can_run_ahead_of_the_picker(installed, backends):
+    service = manifest("v1", "Service", "guard", spec={"ports": [{"port": 9000}]})
+    modes = {"request": {"body": "Buffered"}}
+    guard = {"backendRefs": [{"name": "guard", "port": 9000}], "processingMode": modes, "messageTimeout": "60s"}
+    beside = [service, on_gateway("EnvoyExtensionPolicy", extProc=[guard])]
+    async with (
+        another_processor() as (port, seen),
+        installed.gateway({"gateway": {"extProc": [guard]}}, beside, processors={"guard": [port]}) as client,
+    ):
+        assert (await complete(client, x_host=HOSTS[1])).json()["served_by"] == backends[1].address
+        assert (await complete(client, x_host="none")).status_code == 503
+    assert seen == {"request_headers": 2, "request_body": 2}
+
+
 @wirings(*MODES)
 async def test_large_prompts_pass_over_http2(installed, backends):
     async def pieces(body):
@@ -232,14 +270,25 @@ async def test_a_request_that_meets_the_filter_many_times_is_counted_once(instal
         for backend in backends:
             backend.release.set()
         assert Counter(reply.status_code for reply in await asyncio.gather(*replies)) == {200: 20}
-    assert installed.picker.metric(COUNTED) == before + 20
+        assert installed.picker.metric(COUNTED) == before + 20
+
+        async def mirror(request):
+            return web.Response(body=await request.read())
+
+        for backend in backends:
+            backend.handler = mirror
+        body = json.dumps({"model": "m", "prompt": str(list(range(200_000)))}).encode()
+        for _ in range(3):
+            reply = await client.post("/v1/completions", content=body, headers={"host": "a.example.com"})
+            assert (len(reply.content), reply.content == body) == (len(body), True)
 
 
 @wirings("ai-gateway", bodies=[False])
 async def test_copies_of_the_filter_that_reach_different_replicas_count_a_request_once(installed, backends):
     before = installed.picker.metric(COUNTED)
     with installed.pod.picker() as other:
-        async with installed.gateway(beside=[two_listeners()], replicas=[other]) as client:
+        replicas = {"my-pool-epp": [installed.picker.port, other.port]}
+        async with installed.gateway(beside=[two_listeners()], processors=replicas) as client:
             for _ in range(40):
                 assert (await complete(client)).status_code == 200
         assert 0 < other.metric(COUNTED) == 40 - (installed.picker.metric(COUNTED) - before) < 40

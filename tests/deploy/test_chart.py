@@ -64,8 +64,12 @@ EVERYTHING = merged(
         "inferencePool": {"create": True},
         "replicas": 3,
         "state": {"tlsSecret": "store", "valkey": {"enabled": True}},
-        "metrics": {"serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}}},
+        "metrics": {
+            "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
+            "dashboard": {"enabled": True},
+        },
         "networkPolicy": {"enabled": True, "metricsFrom": [{"namespaceSelector": {}}]},
+        "kvEvents": {"enabled": True},
         "env": [{"name": "A", "value": "b"}],
         "podLabels": {"a": "b"},
         "podAnnotations": {"a": "b"},
@@ -101,6 +105,7 @@ def check_on_the_server(namespace, objects):
 @pytest.mark.parametrize("mode", MODES)
 def test_each_mode_passes_a_strict_dry_run(gateway_crds, namespace, mode):
     grpc_pool = {"modelServers": {"protocol": "grpc"}, "leaderElection": True, "responseBodies": True}
+    grpc_pool["kvEvents"] = {"listen": True}
     tls = {} if mode == "sidecar" else {"tls": {"secretName": "picker"}}
     for values in ({}, EVERYTHING, merged(EVERYTHING, grpc_pool, tls)):
         check_on_the_server(namespace, render(values, {"gateway": {"mode": mode}}, namespace=namespace.name).objects)

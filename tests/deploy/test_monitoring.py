@@ -138,6 +138,34 @@ async def test_healthy_traffic_fills_every_panel_and_fires_no_alert(tmp_path):
         assert len({labels["endpoint_name"] for labels, _ in in_flight}) == len(HOSTS)
 
 
+async def test_keda_sees_an_empty_pool_as_idle_until_a_request_waits(tmp_path):
+    def reading(trigger):
+        """KEDA takes one number, and holds the pods when there is none."""
+        series = prometheus.query(triggers(installed.release)[trigger])
+        assert len(series) <= 1
+        return series[0][1] if series else math.nan
+
+    async with contextlib.AsyncExitStack() as exits:
+        installed = exits.enter_context(Installation(tmp_path, merged(MONITORED, SCALED)))
+        await installed.scale([])
+        prometheus = exits.enter_context(Prometheus(tmp_path, installed.release, installed.picker.metrics_port))
+        await eventually(lambda: reading("utilization") == 0)
+        assert reading("traffic") == 0
+        assert 0 <= reading("busy") <= 1
+
+        client = await exits.enter_async_context(installed.gateway())
+        body = {"model": MODEL, "prompt": "a long prompt " * 3000, "max_tokens": 2}
+        waiting = asyncio.create_task(client.post("/v1/completions", json=body))
+        await eventually(lambda: reading("traffic") == 1)
+        await exits.enter_async_context(SimulatedServer(HOSTS[0], installed.port))
+        await installed.scale(HOSTS[:1])
+        assert (await waiting).status_code == 200
+        await eventually(lambda: reading("utilization") > 0)
+
+        installed.picker.kill()
+        await eventually(lambda: math.isnan(reading("traffic")) and math.isnan(reading("busy")))
+
+
 def test_keda_takes_over_the_number_of_pickers():
     release = render(SCALED, {"replicas": 2})
     deployment = release.find("Deployment")

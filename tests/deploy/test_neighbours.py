@@ -56,7 +56,7 @@ def test_a_second_release_needs_the_first_ones_policy_to_suffice(install):
 
 
 def test_the_gateways_external_processors_are_not_dropped_unasked(install, namespace):
-    guard = {"backendRefs": [{"name": "guard", "port": 9000}], "processingMode": {"request": {}}}
+    guard = {"backendRefs": [{"name": "guard", "port": 9000}], "processingMode": {"response": {}}}
     namespace.apply(policy("EnvoyExtensionPolicy", extProc=[guard]))
     with pytest.raises(HelmError, match=r"set gateway\.extProc to") as refusal:
         install()
@@ -65,7 +65,7 @@ def test_the_gateways_external_processors_are_not_dropped_unasked(install, names
     notes, release = install({"gateway": {"extProc": suggested}, "responseBodies": True})
     processors = release.find("EnvoyExtensionPolicy")["spec"]["extProc"]
     assert [entry["backendRefs"][0]["name"] for entry in processors] == ["guard", "my-pool-epp"]
-    assert "cuts responses" in notes
+    assert "cut responses short" in notes
     assert "WARNING" not in install({"gateway": {"extProc": []}})[0]
 
 

@@ -4,8 +4,6 @@ import json
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 
 import pytest
 import yaml
@@ -195,19 +193,14 @@ def test_the_values_in_the_docs_render(page, tmp_path):
     for number, example in enumerate(examples):
         release = render(values := yaml.safe_load(example))
         assert "Deployment" in release.kinds
-        if "config" in values:
-            check_config(Pod(release, tmp_path / str(number)))
+        if values.keys() & {"config", "adaptiveAdmission"}:
+            Pod(release, tmp_path / str(number)).check_config()
 
 
 def test_the_config_and_a_plugin_can_come_from_files(tmp_path):
     files = f"--set-file config={ROOT}/config/custom-plugin.yaml"
     files += rf" --set-file 'pluginFiles.my_plugins\.py={ROOT}/config/my_plugins.py'"
-    check_config(Pod(Release(helm("template", CHART, *shlex.split(files), values=REQUIRED)), tmp_path))
-
-
-def check_config(pod):
-    command = [sys.executable, "-m", "epp", "check", pod.folder / "etc/epp/config/config.yaml"]
-    subprocess.run(command, env=pod.env, cwd=ROOT, check=True)
+    Pod(Release(helm("template", CHART, *shlex.split(files), values=REQUIRED)), tmp_path).check_config()
 
 
 def test_an_external_picker_leaves_the_service_its_selector():

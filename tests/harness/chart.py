@@ -3,6 +3,7 @@
 import base64
 import json
 import subprocess
+import sys
 
 import yaml
 
@@ -110,6 +111,10 @@ class Pod:
         else:
             arguments = [word for word in arguments if not word.startswith(("--pool=", "--endpoint-", "--namespace="))]
         return Picker(self.folder, *arguments, env=env, **more)
+
+    def check_config(self):
+        command = [sys.executable, "-m", "epp", "check", self.folder / "etc/epp/config/config.yaml"]
+        subprocess.run(command, env=self.env, cwd=ROOT, check=True)
 
     def sidecar(self, picker):
         (container,) = self.spec["initContainers"]

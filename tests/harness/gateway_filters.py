@@ -63,6 +63,8 @@ def security(policy, secret):
             "credentials": [{"key": key, "client": client} for client, key in keys.items()],
             "key_sources": [{"header": header} for header in auth["extractFrom"][0]["headers"]],
         }
+        if "forwardClientIDHeader" in auth:
+            settings["forwarding"] = {"header": auth["forwardClientIDHeader"]}
         on_route = message("filters.http.api_key_auth.v3.ApiKeyAuthPerRoute", **settings)
         yield Use(_filter("api_key_auth", "ApiKeyAuth", **settings) | _OFF_BY_DEFAULT, on_route)
 

@@ -58,14 +58,18 @@ class Installation:
             yield [await exits.enter_async_context(Backend(host, self.port)) for host in HOSTS]
 
     @contextlib.asynccontextmanager
-    async def gateway(self, values=None, beside=(), hosts=HOSTS, edit=lambda config: config, replicas=()):
-        """Yields a client of an Envoy. `values` change only what the gateway sees, and `beside` is what else it has."""
+    async def gateway(self, values=None, beside=(), hosts=HOSTS, edit=lambda config: config, processors=None):
+        """Yields a client of an Envoy.
+
+        `values` change only what the gateway sees, and `beside` is what else it has. `processors` gives the ports
+        behind the Services of external processors, by name. `edit` takes Envoy's config and returns the one to use.
+        """
         if self.mode == "sidecar":
             envoy = self.pod.sidecar(self.picker)
         else:
             release = (render(self.values, values) if values else self.release).beside(*beside)
-            pickers = [picker.port for picker in (self.picker, *replicas)]
-            config = gateways.envoy_gateway(release, port := free_port(), pickers, hosts)
+            ports = {"my-pool-epp": [self.picker.port]} | (processors or {})
+            config = gateways.envoy_gateway(release, port := free_port(), ports, hosts)
             envoy = Envoy(self.folder, edit(config), port)
         limits = httpx.Limits(max_connections=None)
         with envoy:

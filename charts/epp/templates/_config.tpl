@@ -27,6 +27,7 @@
 {{- $_ := set $config "plugins" (prepend $config.plugins (dict "type" "adaptive-admission" "parameters" $parameters)) -}}
 {{- $_ = set $config "featureGates" (append ($config.featureGates | default list) "flowControl" | uniq) -}}
 {{- $_ = set $queue "saturationDetector" (dict "pluginRef" "adaptive-admission") -}}
+{{- $_ = merge $queue (dict "defaultPriorityBand" (dict "orderingPolicyRef" "adaptive-admission")) -}}
 {{- if include "epp.scalesFromZero" (first .) }}{{ $_ = merge $queue (dict "noEndpointRequestTTL" "10m") }}{{ end -}}
 {{- $_ = set $config "flowControl" $queue -}}
 {{- end }}

@@ -33,6 +33,11 @@
 - --{{ $flag }}=false
 {{- end }}
 {{- end }}
+{{- with .Values.gatewayHeaders }}
+{{- $pairs := list }}
+{{- range $setting, $header := . }}{{ $pairs = append $pairs (printf "%s=%s" $setting $header) }}{{ end }}
+- {{ printf "--gateway-headers=%s" (join "," $pairs) | quote }}
+{{- end }}
 - --response-bodies={{ .Values.responseBodies }}
 - --max-body-size={{ .Values.maxBodySize }}
 - --drain-timeout={{ include "epp.drainWindow" . }}s

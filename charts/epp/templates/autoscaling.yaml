@@ -14,10 +14,10 @@ spec:
   pollingInterval: 5
   triggers:
     # The share of the fleet that is in use. As a Value, it scales the pods that are ready by its ratio to the target.
-    # An empty pool has no headroom to report, and reads as 0.
+    # An empty pool has no headroom, and yet must read as 0.
     - name: utilization
       metricType: Value
-      {{- $query := printf "max(1 - avg_over_time(epp_fleet_headroom{%s}[1m])) or max(epp_endpoints{%s}) == 0" $series $series }}
+      {{- $query := printf "max(avg_over_time(((1 - epp_fleet_headroom{%s}) * ignoring (name) (epp_endpoints{%s} > bool 0))[1m:5s]))" $series $series }}
       {{- include "epp.prometheusTrigger" (list . $query (dig "utilization" 0.7 $servers) 0.05) | nindent 6 }}
     {{- if include "epp.scalesFromZero" . }}
     # Asks for one pod while any request is open or queued, or has just come and gone.
