@@ -7,6 +7,9 @@ from typing import Any
 
 from epp.plugins.prefix.events.wire import Hash, Stored
 
+SPARE_BITS = 4
+"""Dropped from each 64-bit key, since Python keeps an integer of 60 bits in two thirds of the memory."""
+
 _MAX_TIERS = 8
 
 

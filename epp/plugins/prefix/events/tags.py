@@ -17,7 +17,7 @@ import xxhash
 
 import epp
 from epp.experimental import BYTES_PER_TOKEN
-from epp.plugins.prefix.events.blocks import Blocks, Tier
+from epp.plugins.prefix.events.blocks import SPARE_BITS, Blocks, Tier
 from epp.plugins.prefix.events.wire import Hash, Stored
 
 HEADER = "x-session-id"
@@ -32,12 +32,12 @@ _SAMPLES = [2, 4, 6, *(depth for depth in range(8, _MAX_DEPTH + 1, 4) if depth %
 """Every 128 bytes at first, then every 256, and from 2 KB on never further apart than an eighth of the depth."""
 _LEAST_TOKENS_A_STEP = 10
 _MAX_PREFILLING = 4
-_MAX_FINISHED = 512
+_MAX_FINISHED = 256
 
 
 def _key(hasher: xxhash.xxh3_64, depth: int) -> int:
-    """48 bits of hash, then the depth."""
-    return hasher.intdigest() & ~0xFFFF | depth
+    """44 bits of hash, then the depth."""
+    return hasher.intdigest() >> SPARE_BITS & ~0xFFFF | depth
 
 
 def _depth(key: int) -> int:

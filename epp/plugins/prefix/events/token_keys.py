@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from epp.plugins.prefix.events.blocks import Blocks, Tier
+from epp.plugins.prefix.events.blocks import SPARE_BITS, Blocks, Tier
 from epp.plugins.prefix.events.wire import Stored
 from epp.plugins.prefix.keys import splitter
 
@@ -93,7 +93,7 @@ class TokenBlocks(Blocks):
             if len(tokens) < self._key_tokens * _ID_BYTES:
                 tier.by_hash[block] = key.to_bytes(8) + tokens
             else:
-                key, tokens = xxh3_64_intdigest(tokens, key), b""
+                key, tokens = xxh3_64_intdigest(tokens, key) >> SPARE_BITS, b""
                 tier.add(block, key)
 
     def _adopt(self, event: Stored, packed: bytes, tier: Tier) -> Any:
@@ -124,7 +124,8 @@ def _aligned_place(prompt: bytes, stored: bytes, step: int) -> int:
 
 def _chain(key: int, packed: bytes, tokens: int) -> list[int]:
     step = tokens * _ID_BYTES
-    return [key := xxh3_64_intdigest(block, key) for block in splitter(step, len(packed) // step).unpack_from(packed)]
+    blocks = splitter(step, len(packed) // step).unpack_from(packed)
+    return [key := xxh3_64_intdigest(block, key) >> SPARE_BITS for block in blocks]
 
 
 def _pack(ids: list[Any]) -> bytes:
