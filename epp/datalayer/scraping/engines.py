@@ -60,14 +60,16 @@ class EngineMapping:
 
     @cached_property
     def _finder(self) -> Finder:
-        return Finder([_START_TIME, *(series for series in self.series if series is not self.adapters)], self.adapters)
+        return Finder([_START_TIME, *self.series], history=self.adapters)
 
     def default_ports(self, port: int) -> Ports | None:
         """None for a server that has moved its API: the defaults may then belong to a neighbour on the same host."""
         return self.ports if self.ports and port in (self.ports.http, self.ports.grpc) else None
 
-    def wrote(self, page: bytes) -> bool:
-        return any(mark in page for mark in self.marks) and not any(mark in page for mark in self.foreign_marks)
+    def wrote(self, page: bytes, *, wrote_the_last: bool = False) -> bool:
+        """To find that a mark is absent costs a search of the whole page, so foreign ones are looked for only once."""
+        foreign = () if wrote_the_last else self.foreign_marks
+        return any(mark in page for mark in self.marks) and not any(mark in page for mark in foreign)
 
     def read(self, page: bytes) -> ServerMetrics:
         samples = self._finder.find(page)

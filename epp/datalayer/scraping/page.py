@@ -11,8 +11,9 @@ from typing import Literal, NamedTuple, Self
 from epp.datalayer.scraping.errors import Unreadable
 
 MAX_SAMPLES = 10_000
-MAX_HISTORY = 100_000
-"""The samples of a history that are looked at. A page of the default size limit holds about 70,000."""
+MAX_LINES = 100_000
+"""Those that are looked at, a history's included. A page of the default size limit holds about 70,000 of vLLM's."""
+MANY_LINES = 64
 NEWEST_KEPT = 8
 MAX_LINE_BYTES = 16_384
 MAX_VALUE = 1e18
@@ -95,33 +96,30 @@ class Series:
 
 
 class Finder:
-    """Finds every sample of some series, in one pass over the page, and the newest few of a `history`.
+    """Finds every sample of some series, in one pass over the page.
 
-    A history is a series whose value is a timestamp, and whose old samples the server never removes.
+    One of them may be a `history`: its value is a timestamp, and the server never removes its old samples. Of a long
+    history only the newest few are kept.
     """
 
     def __init__(self, wanted: Iterable[Series], history: Series | None = None) -> None:
         names = sorted({name for series in wanted for name in (series.name, series.older_name) if name})
-        self._lines = _lines_of(_any_of(names) if names else b"(?!)")
-        self._history = history and (b"\n" + history.name, _lines_of(re.escape(history.name)))
+        any_name = _any_of(names) if names else b"(?!)"
+        self._lines = re.compile(rb"\n(%b)([{ \t][^\n]{0,%d}+)(?=\n)" % (any_name, MAX_LINE_BYTES))
+        self._history = history.name if history else None
 
     def find(self, page: bytes) -> Samples:
-        page = b"\n%b\n" % page
-        lines = list(islice(self._lines.finditer(page), MAX_SAMPLES + 1))
+        lines = list(islice(self._lines.finditer(b"\n%b\n" % page), MAX_LINES))
+        if len(lines) > MANY_LINES:
+            newest = heapq.nlargest(NEWEST_KEPT, (line for line in lines if line[1] == self._history), _rough_value)
+            lines = [line for line in lines if line[1] != self._history] + newest
         if len(lines) > MAX_SAMPLES:
             raise Unreadable(f"the page has more than {MAX_SAMPLES} samples of the wanted series")
-        if self._history and (start := page.find(self._history[0])) >= 0:
-            history = self._history[1].finditer(page, start)
-            lines += heapq.nlargest(NEWEST_KEPT, islice(history, MAX_HISTORY), key=_rough_value)
         samples: Samples = {}
         for line in lines:
             if sample := _sample(line[2]):
                 samples.setdefault(line[1], []).append(sample)
         return samples
-
-
-def _lines_of(names: bytes) -> re.Pattern[bytes]:
-    return re.compile(rb"\n(%b)([{ \t][^\n]{0,%d}+)(?=\n)" % (names, MAX_LINE_BYTES))
 
 
 def _rough_value(line: re.Match[bytes]) -> float:

@@ -124,7 +124,7 @@ class ModelServer:
         # On a port that was a guess, another kind of page is a neighbour's: vLLM's ranks take 8000, 8001, 8002...
         engines = self._extractor.engines.values()
         fitting = (e for e in engines if not guessed or e.default_ports(self.endpoint.port))
-        engine = self._labelled or next((e for e in fitting if e.wrote(page)), None)
+        engine = self._labelled or next((e for e in fitting if e.wrote(page, wrote_the_last=e is self.engine)), None)
         if engine is None:
             raise Unreadable(f"the page on port {port} is of no known engine")
         return engine
