@@ -160,5 +160,8 @@ async def test_a_standard_client_reaches_torchserve(stack):
     client = await grpc_client(stack, stack.picker(f"--endpoints-file={path}"), backend)
 
     assert (await client.infer(message(tensor(), id="1"))).id == "1"
-    code, details = await status_of(client.infer(message(tensor(data=bytes(4)))))
-    assert (code, "cannot take raw_input_contents" in details) == (grpc.StatusCode.INVALID_ARGUMENT, True)
+    answer = await client.infer(message(tensor(data=b"\0\0\xc0\x3f")))
+    assert (backend.received[-1].inputs[0].contents.fp32_contents, answer.raw_output_contents) == (
+        [1.5],
+        [b"\0\0\xc0\x3f"],
+    )

@@ -27,6 +27,7 @@ def test_concurrent_prompts_share_a_batch_and_each_gets_its_own_answer(tmp_path)
         variables={"FASTLLM_MODEL": str(install.safetensors_model()), "FASTLLM_THREADS": "1"},
     )
     with triton, Gateway(tmp_path, [triton.wait_ready()]) as gateway:
+        gateway.http.timeout = 900  # fastllm's threads spin, and are very slow on a busy machine.
 
         def share_a_batch():
             calls = [*map(prompt, CAPITALS), prompt("France", 2), prompt("France", 0)]

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 
 import epp
 from epp.experimental import Answer
-from epp.plugins.parsers.grpc_messages import framed, open_message
+from epp.plugins.parsers.grpc_messages import framed
 from epp.plugins.parsers.oip import messages
 from epp.plugins.responder.calls import Reply
 from epp.plugins.responder.survey import Survey, ask_all, first_refusal, representatives
@@ -135,11 +135,10 @@ def _write_index(request: epp.Request, entries: Sequence[IndexEntry]) -> bytes:
 
 
 def _wants_only_ready(survey: Survey) -> bool:
-    request = survey.request
+    body = survey.small_body()
     try:
-        if not request.is_grpc:
-            return bool(msgspec.json.decode(request.body.strip() or b"{}", type=_IndexRequest).ready)
-        data, start = open_message(request, survey.context.limits)
-        return bool(messages.RepositoryIndexRequest.FromString(data[start:]).ready)
+        if survey.request.is_grpc:
+            return bool(messages.RepositoryIndexRequest.FromString(body).ready)
+        return bool(msgspec.json.decode(body.strip() or b"{}", type=_IndexRequest).ready)
     except (ValueError, RecursionError, DecodeError):
         raise epp.Reject("an index request is empty, or has a true or false 'ready'") from None

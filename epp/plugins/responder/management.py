@@ -9,27 +9,27 @@ from functools import partial
 from urllib.parse import unquote
 
 import msgspec
-from google.protobuf.message import DecodeError
 
 import epp
 from epp.experimental import ModelInfo
 from epp.plugins.models.holders import holds
-from epp.plugins.parsers import compression
-from epp.plugins.parsers.grpc_messages import open_message
-from epp.plugins.parsers.oip import messages
+from epp.plugins.parsers import protobuf
+from epp.plugins.parsers.oip.payload import Reading
 from epp.plugins.responder import lists
 from epp.plugins.responder.calls import Reply
-from epp.plugins.responder.survey import Survey, ask_all, first_refusal
+from epp.plugins.responder.survey import AT_ONCE, Survey, ask_all, first_refusal
 
 log = logging.getLogger(__name__)
 
-_ANY_SPELLING = re.compile(
-    r"/v2/repository/(?:.*/)?(?:un)?load$|/RepositoryModel(?:Unl|L)oad$|/(?:un)?load_lora_adapter$"
-    r"|/models/(?:un)?load$|/lora-adapters$|/adapters(?:/[^/]+)?$",
-    re.DOTALL,
+_ENDINGS = (
+    *("/RepositoryModelLoad", "/RepositoryModelUnload", "/load_lora_adapter", "/unload_lora_adapter"),
+    *("/models/load", "/models/unload", "/lora-adapters", "/adapters"),
 )
 """With SGLang's, llama.cpp's and SageMaker's routes, which are refused with the rest but otherwise go to one pod."""
+_MODEL_NAME = protobuf.tag(2)
 _MAX_NAME_LENGTH = 200
+_BYTES_AT_ONCE = 64 << 20
+"""A load may carry a model's files, and each call holds a copy."""
 _NO_REPOSITORY = b"TorchServe loads and unloads only through its own management API"
 
 
@@ -46,7 +46,7 @@ class _Change:
     is_load: bool
     targets: Sequence[epp.Endpoint]
     lists: Sequence[Reply]
-    listing: Sequence[epp.Endpoint] = ()
+    have_files: Sequence[epp.Endpoint] = ()
     """The pods whose index has the model, in any state."""
     is_adapter: bool = False
 
@@ -55,36 +55,35 @@ def is_management_call(request: epp.Request) -> bool:
     """However the path is spelled, and under any prefix."""
     if request.method in ("GET", "HEAD", "OPTIONS"):
         return False
-    path = re.sub("/+", "/", unquote(request.path.partition("#")[0][-4096:]))
-    return request.operation in ("repository-load", "repository-unload") or bool(
-        _ANY_SPELLING.search(path.rstrip("/\n"))
-    )
+    path = re.sub("/+", "/", unquote(request.path.partition("#")[0])).rstrip("/\n")
+    if request.method == "DELETE" and path.rpartition("/")[0].endswith("/adapters"):
+        return True
+    return path.endswith(_ENDINGS) or ("/v2/repository/" in path and path.endswith(("/load", "/unload")))
 
 
 async def change_model(survey: Survey, route: str, name: str, seconds: float) -> None:
     """A load goes where the model's files are. If they come with the call, or no pod lists them, it goes to all."""
-    request, body = survey.request, _plain_body(survey)
+    request, body = survey.request, survey.body()
     is_load = request.operation == "repository-load"
     if request.is_grpc:
-        try:
-            name = messages.RepositoryModelRequest.FromString(body).model_name
-        except DecodeError:
-            raise epp.Reject("the gRPC message is not valid protobuf") from None
+        name = _model_name(body)
     replies = await ask_all(partial(lists.ask_for_index, survey), survey.endpoints)
     indexes = {r.endpoint: index for r in replies if r.ok and (index := lists.read_index(request, r.body)) is not None}
     states = {endpoint: {entry.state for entry in index if entry.name == name} for endpoint, index in indexes.items()}
-    listing = [endpoint for endpoint in states if states[endpoint]]
-    if is_load:
+    have_files = [endpoint for endpoint in states if states[endpoint]]
+    if not indexes:
+        targets = _without_lists(replies)
+    elif is_load:
         able = [endpoint for endpoint in states if not endpoint.traits.torchserve_api]
-        targets = able if b"file:" in body else [each for each in able if states[each]] or listing or able
+        targets = able if b"file:" in body else [each for each in able if states[each]] or have_files or able
     else:
-        targets = [endpoint for endpoint in listing if states[endpoint] & {lists.READY, "LOADING", "UNKNOWN"}]
-    await _apply(survey, _Change(name, is_load, targets, replies, listing), route, body, seconds)
+        targets = [endpoint for endpoint in have_files if states[endpoint] & {lists.READY, "LOADING", "UNKNOWN"}]
+    await _apply(survey, _Change(name, is_load, targets, replies, have_files), route, body, seconds)
 
 
 async def change_adapter(survey: Survey, route: str, seconds: float) -> None:
     """A load skips the pods that have the adapter, so that it can be sent again after a failure or a scale-up."""
-    body, is_load = _plain_body(survey), "unload" not in route
+    body, is_load = survey.small_body(), "unload" not in route
     try:
         asked = msgspec.json.decode(body, type=_AdapterRequest, strict=False)
     except (ValueError, RecursionError):
@@ -92,7 +91,9 @@ async def change_adapter(survey: Survey, route: str, seconds: float) -> None:
     replies = await ask_all(partial(survey.ask, route=lists.MODELS_PATH), survey.endpoints)
     listings = {r.endpoint: listing for r in replies if r.ok and (listing := lists.read_listing(r.body))}
     targets = [endpoint for endpoint, listing in listings.items() if asked.lora_name in lists.listed_models(listing)]
-    if is_load:
+    if not listings:
+        targets = _without_lists(replies)
+    elif is_load:
         lacking = [endpoint for endpoint in listings if endpoint not in targets]
         targets = [*listings] if asked.load_inplace else lacking or targets
     await _apply(survey, _Change(asked.lora_name, is_load, targets, replies, is_adapter=True), route, body, seconds)
@@ -111,7 +112,7 @@ async def _apply(survey: Survey, change: _Change, route: str, body: bytes, secon
             _report(survey.context, endpoint, change)
         return reply
 
-    replies = await ask_all(send, change.targets)
+    replies = await ask_all(send, change.targets, min(AT_ONCE, 1 + _BYTES_AT_ONCE // (len(body) + 1)))
     done = [reply for reply in replies if reply.ok]
     failed = [reply for reply in replies if not reply.ok and not (done and _is_unconcerned(reply, change))]
     failed += [reply for reply in change.lists if _may_be_missed(reply, change)]
@@ -125,18 +126,18 @@ async def _apply(survey: Survey, change: _Change, route: str, body: bytes, secon
         raise epp.Reject(f"{summary}{len(failed) + len(done)} endpoints: {_causes(failed)}", status)
     if done:
         done[0].give_to(request)
-    if change.listing:  # It is unloaded already.
+    if change.have_files:  # It is unloaded already.
         replace(change.lists[0], status=200, body=b"").give_to(request)
     if change.is_load:
-        raise epp.Reject(f"no endpoint has an API that could load {named}", 501)
+        raise epp.Reject(f"no endpoint could load {named}", 503)
     raise epp.Reject(f"model {named} is not loaded on any endpoint", 404)
 
 
 def _is_unconcerned(reply: Reply, change: _Change) -> bool:
     """The server lacks the route, or a model that it never listed. vLLM's 404 for missing files names the adapter."""
-    if not (reply.lacks_route and change.is_load):
+    if not reply.lacks_route:
         return False
-    return change.name.encode() not in reply.body if change.is_adapter else reply.endpoint not in change.listing
+    return change.name.encode() not in reply.body if change.is_adapter else reply.endpoint not in change.have_files
 
 
 def _may_be_missed(listing: Reply, change: _Change) -> bool:
@@ -164,11 +165,12 @@ def _report(context: epp.Context, endpoint: epp.Endpoint, change: _Change) -> No
         context.report_models(endpoint, ready, endpoint.loading_models - {change.name})
 
 
-def _plain_body(survey: Survey) -> bytes:
-    request, limits = survey.request, survey.context.limits
-    if request.is_grpc:
-        data, start = open_message(request, limits)
-        return data[start:]
-    if compression.is_compressed(request.body, request.headers.get("content-encoding", "")):
-        return compression.inflate(request.body, limits.inflated_bytes)
-    return request.body
+def _model_name(message: bytes) -> str:
+    fields = protobuf.fields(message, 0, len(message), Reading(()).spend)
+    names = [message[field.start : field.stop] for field in fields if field.tag == _MODEL_NAME]
+    return names[-1].decode(errors="replace") if names else ""
+
+
+def _without_lists(replies: Sequence[Reply]) -> list[epp.Endpoint]:
+    """The targets where no server has a list: KServe's own, for one, loads and unloads but has no index."""
+    return [] if first_refusal(replies) else [reply.endpoint for reply in replies if reply.ok or reply.lacks_route]

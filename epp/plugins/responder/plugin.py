@@ -58,14 +58,14 @@ class PoolResponder(Preparer, Screener):
         """Surveys in progress, by whether they change anything."""
 
     def wants(self, request: epp.Request) -> bool:
-        if not self.context.limits.model_management and management.is_management_call(request):
+        if self._is_forbidden(request):
             return True
         if request.does_inference or request.dry_run or not (self.params.enabled and request.can_be_answered):
             return False
         return bool(self.context.endpoints) and bool(self._change(request) or self._read(request))
 
     async def prepare(self, request: epp.Request) -> None:
-        if not self.context.limits.model_management and management.is_management_call(request):
+        if self._is_forbidden(request):
             raise epp.Reject("loading and unloading models is turned off at this gateway", 403)
         change = self._change(request)
         job, is_change = change or self._read(request), change is not None
@@ -100,6 +100,9 @@ class PoolResponder(Preparer, Screener):
         except OSError:
             raise epp.Reject(f"the caCertPath of {self.name!r} is not a readable file of certificates", 500) from None
 
+    def _is_forbidden(self, request: epp.Request) -> bool:
+        return not self.context.limits.model_management and management.is_management_call(request)
+
     def _route(self, request: epp.Request) -> str:
         """The path, or gRPC method, as the pods know it. Only standard spellings are answered.
 
@@ -128,11 +131,7 @@ class PoolResponder(Preparer, Screener):
             return partial(status.answer_model_ready, route=route)
         holders = self._sieve.holders(request, self.context.endpoints)
         is_routable = holders if request.is_grpc else self._sieve.keep(holders, is_another_server)
-        return (
-            partial(status.answer_model_metadata, route=route)
-            if operation == "model-metadata" and not is_routable
-            else None
-        )
+        return None if is_routable else partial(status.answer_model_metadata, route=route)
 
     def _change(self, request: epp.Request) -> Job | None:
         route, seconds = self._route(request), self.params.load_timeout

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 import epp
 from epp.experimental import Answer, ModelInfo
 from epp.plugins.models.holders import holds, possible_holders
-from epp.plugins.parsers.grpc_messages import framed, open_message
+from epp.plugins.parsers.grpc_messages import framed
 from epp.plugins.parsers.oip import messages
 from epp.plugins.responder.calls import Reply
 from epp.plugins.responder.lists import give_refusal
@@ -79,10 +79,7 @@ async def answer_model_metadata(survey: Survey, route: str) -> None:
 async def _ask_about_model(survey: Survey, route: str) -> list[Reply]:
     """With no known holder other pods are asked: a model may be newer than the lists, and a key may be wrong."""
     request, endpoints = survey.request, survey.endpoints
-    message = None
-    if request.is_grpc:
-        data, start = open_message(request, survey.context.limits)
-        message = data[start:]
+    message = survey.small_body() if request.is_grpc else None
 
     async def ask(endpoint: epp.Endpoint) -> Reply:
         if not endpoint.traits.torchserve_api or endpoint.models is None:

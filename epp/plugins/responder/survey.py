@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from itertools import islice
 
 import epp
-from epp.experimental import Health
+from epp.experimental import Health, Limits
+from epp.plugins.parsers import compression
+from epp.plugins.parsers.grpc_messages import open_message
 from epp.plugins.responder.calls import Caller, Reply
 
 Question = Callable[[epp.Endpoint], Awaitable[Reply]]
 
 AT_ONCE = 32
+_SMALL_BYTES = 1 << 20
 _ALIKE = 4
 """How many to ask among pods that have the same engine and models. More than one, in case one fails."""
 
@@ -32,6 +35,22 @@ class Survey:
         """The pool, as far as the gateway allows this request."""
         subset, pool = self.request.subset, self.context.endpoints
         return pool if subset is None else [each for each in pool if each.address in subset or each.host in subset]
+
+    def body(self) -> bytes:
+        """The client's body or gRPC message, not compressed. This work cannot pause, so it inflates only a little."""
+        request = self.request
+        if request.is_grpc:
+            data, start = open_message(request, Limits(inflated_bytes=_SMALL_BYTES))
+            return data[start:]
+        if compression.is_compressed(request.body, request.headers.get("content-encoding", "")):
+            return compression.inflate(request.body, _SMALL_BYTES)
+        return request.body
+
+    def small_body(self) -> bytes:
+        """The same, for a call that carries no files."""
+        if len(self.request.body) > _SMALL_BYTES:
+            raise epp.Reject(f"the body of this call is larger than the limit of {_SMALL_BYTES} bytes", 413)
+        return self.body()
 
     def ask(self, endpoint: epp.Endpoint, route: str, body: bytes | None = None) -> Awaitable[Reply]:
         return self.caller.call(endpoint, route, body, self.deadline)
@@ -60,7 +79,7 @@ def healthiest_first(endpoints: Sequence[epp.Endpoint]) -> list[epp.Endpoint]:
 
 @contextlib.asynccontextmanager
 async def as_answered(
-    question: Question, endpoints: Iterable[epp.Endpoint], at_once: int = AT_ONCE
+    question: Question, endpoints: Iterable[epp.Endpoint], at_once: int
 ) -> AsyncIterator[AsyncIterator[Reply]]:
     """Asks the pods in order, some at a time. Leaving the block cancels the calls that are still open."""
     waiting = iter(endpoints)
@@ -82,10 +101,10 @@ async def as_answered(
             call.cancel()
 
 
-async def ask_all(question: Question, endpoints: Iterable[epp.Endpoint]) -> list[Reply]:
+async def ask_all(question: Question, endpoints: Iterable[epp.Endpoint], at_once: int = AT_ONCE) -> list[Reply]:
     """The replies, in the order of the pods' names. A client with a bad key cannot make it ask a whole large pool."""
     replies: list[Reply] = []
-    async with as_answered(question, endpoints) as answers:
+    async with as_answered(question, endpoints, at_once) as answers:
         async for reply in answers:
             replies.append(reply)
             if len(replies) == 2 * AT_ONCE and all(each.refused for each in replies):

@@ -65,6 +65,9 @@ class Pod:
                 self.models = [each for each in self.models if each != name] + [name] * (action == "load")
                 return web.Response()
 
+    async def _kserve(self, request, path):
+        return None if path[-1] == "index" else await self._triton(request, path)
+
     async def _torchserve(self, request, path):
         return web.json_response({"status": "Healthy"}) if path[:2] == ["v2", "health"] else None
 
@@ -79,7 +82,9 @@ class Pool:
         exchange = self.director.open(headers | ({"authorization": f"Bearer {key}"} if key else {}))
         exchange.request.can_be_answered, exchange.subset = True, subset
         try:
-            if waiting := self.director.route(exchange, json.dumps(body).encode() if body else b""):
+            if waiting := self.director.route(
+                exchange, body if isinstance(body, bytes) else json.dumps(body).encode() if body else b""
+            ):
                 await waiting
         except Answer as answer:
             is_json = "json" in answer.headers["content-type"] and answer.body

@@ -1,5 +1,7 @@
 """Loads and unloads."""
 
+import gzip
+
 import pytest
 
 from epp.api.limits import Limits
@@ -84,3 +86,16 @@ async def test_pods_outside_the_gateways_subset_are_not_called(start_pool):
     pool, pods = await start_pool(triton("m"), triton("m"))
     assert await pool.call(UNLOAD, {}, subset={pool.director.pool.endpoints[1].address}) == (200, "")
     assert (pods[0].calls, pods[1].models) == ([], [])
+
+
+async def test_servers_that_have_no_index_all_get_the_call(start_pool):
+    pool, pods = await start_pool(*[{"engine": "kserve", "models": [], "files": "m", "listed": False}] * 2)
+    assert await pool.call(LOAD, {}) == (200, "")
+    assert [pod.models for pod in pods] == [["m"], ["m"]]
+
+
+async def test_a_compressed_call_is_read_unless_it_inflates_far(start_pool):
+    pool, pods = await start_pool(triton(files="m"))
+    zipped = {"content-encoding": "gzip"}
+    assert (await pool.call(LOAD, gzip.compress(b" " * (2 << 20)), **zipped))[0] == 413
+    assert (await pool.call(LOAD, gzip.compress(b"{}"), **zipped), pods[0].models) == ((200, ""), ["m"])
