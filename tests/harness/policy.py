@@ -10,6 +10,17 @@ from epp.testing import make_request
 from tests.harness.inprocess import make_director, route
 
 CONFIG = "plugins: [{type: marginal-cost-scorer}]"
+SPLIT = """
+plugins:
+- type: prefill-filter
+- type: decode-filter
+- type: marginal-cost-scorer
+- type: cost-based-pd-decider
+- {type: disagg-profile-handler, parameters: {deciders: {prefill: cost-based-pd-decider}}}
+schedulingProfiles:
+- {name: prefill, plugins: [{pluginRef: prefill-filter}, {pluginRef: marginal-cost-scorer}]}
+- {name: decode, plugins: [{pluginRef: decode-filter}, {pluginRef: marginal-cost-scorer}]}
+"""
 INFER = {
     "path": "/v2/models/m/infer",
     "body": {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}]},

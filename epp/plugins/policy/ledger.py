@@ -76,6 +76,7 @@ class Ledger:
         self._prefill_ends_at = self._queue_ends_at = self._advanced_at = -math.inf
         self._times_full = 0
         self._released_since_full = True
+        self._reported_idle = False
         self.read_metrics()
 
     @property
@@ -137,7 +138,7 @@ class Ledger:
             forecast=Forecast(first_token_at - now, token_seconds),
             first_token_at=first_token_at,
         )
-        self.bookings[booking] = None
+        self.bookings[booking], self._reported_idle = None, False
         self._before_first_token.append(booking)
         return booking
 
@@ -176,6 +177,7 @@ class Ledger:
         at = endpoint.scraped_at
         if metrics is not None and at is not None:
             self._advance(at)
+        self._reported_idle = metrics is not None and metrics.running == 0 and not metrics.waiting
         self._queue_ends_at, self.free_at = -math.inf, self._prefill_ends_at
         self.bypassing = min(endpoint.load - endpoint.in_flight, _LONGEST_QUEUE)
         if metrics is None:
@@ -207,7 +209,9 @@ class Ledger:
             while waiting and waiting[0].first_token_at <= now:
                 if (booking := waiting.popleft()).first_step is None:
                     booking.first_step = self.steps(booking.first_token_at)
-            self._meter.advance(now - self._advanced_at, len(self.bookings), self.context_tokens)
+            # A prefill pod's booking lasts until the answer starts, which may be long after its own work is done.
+            if self.context_tokens or not self._reported_idle:
+                self._meter.advance(now - self._advanced_at, len(self.bookings), self.context_tokens)
             self._steps = self.steps(now)
         self._advanced_at = now
 

@@ -7,6 +7,7 @@ from epp.plugins.policy.speeds import Work
 
 _SHORTEST_SECONDS = 1.0
 _LONGEST_SECONDS = 10.0
+_FETCH_MEMORY_PROMPTS = 100
 
 
 class Measurement(NamedTuple):
@@ -30,6 +31,7 @@ class CounterMeter:
         self._opened: epp.ServerMetrics | None = None
         self._latest: epp.ServerMetrics | None = None
         self._shared = False
+        self._prompts_since_fetch = _FETCH_MEMORY_PROMPTS
         self._opened_at = self._busy = self._requests = self._context = 0.0
         self._prompts = self._prefill_tokens = self._attention_pairs = 0.0
 
@@ -40,6 +42,8 @@ class CounterMeter:
         self._context += seconds * context_tokens
 
     def saw_prefill(self, tokens: float, attention_pairs: float) -> None:
+        """`tokens` is 0 for a prompt that another pod prefills."""
+        self._prompts_since_fetch = self._prompts_since_fetch + 1 if tokens else 0
         self._prompts += 1
         self._prefill_tokens += tokens
         self._attention_pairs += attention_pairs
@@ -68,10 +72,12 @@ class CounterMeter:
         steps, computed, output = _rises(opened, closed)
         if not (1 <= steps < 1e12 and -1e12 < computed < 1e12 and 0 < output < 1e12):
             return None  # The server restarted, or did nothing.
-        computed = max(0.0, computed)
+        ours = min(1.0, self._requests * steps / self._busy / output) if shared else 1.0
+        # A decode pod's counters may take the tokens that it fetched from a prefill pod for computed ones.
+        fetches = self._prompts_since_fetch < _FETCH_MEMORY_PROMPTS
+        computed = self._prefill_tokens / ours if fetches else max(0.0, computed)
         depth = self._attention_pairs / self._prefill_tokens if self._prefill_tokens else 0.0
         work = Work(steps, computed, output * self._context / self._requests, computed * depth)
-        ours = min(1.0, self._requests * steps / self._busy / output) if shared else 1.0
         # A request that began or ended in the span, but not both, gave it about half an answer.
         answers = self._prompts / ours - (requests_on(closed) - requests_on(opened)) / 2
         return Measurement(work, self._busy, output, max(0.0, answers))

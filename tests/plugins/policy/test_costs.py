@@ -4,7 +4,7 @@ import pytest
 
 from epp.experimental import Stage
 from epp.testing import make_endpoint, make_request
-from tests.harness.policy import Rig, completion, kv
+from tests.harness.policy import SPLIT, Rig, completion, kv
 
 STEP, TOKEN, CONTEXT = 15e-3, 60e-6, 40e-9
 HISTORY = "sixteen bytes.. " * 1600
@@ -118,19 +118,6 @@ def test_a_pod_that_fails_at_once_gets_less_than_its_share_with_no_help_from_eje
         else:
             running.append(exchange)
     assert failed < 400 / 5
-
-
-SPLIT = """
-plugins:
-- type: prefill-filter
-- type: decode-filter
-- type: marginal-cost-scorer
-- type: cost-based-pd-decider
-- {type: disagg-profile-handler, parameters: {deciders: {prefill: cost-based-pd-decider}}}
-schedulingProfiles:
-- {name: prefill, plugins: [{pluginRef: prefill-filter}, {pluginRef: marginal-cost-scorer}]}
-- {name: decode, plugins: [{pluginRef: decode-filter}, {pluginRef: marginal-cost-scorer}]}
-"""
 
 
 def test_a_prefill_pod_is_used_while_its_queue_costs_less_than_the_stall():

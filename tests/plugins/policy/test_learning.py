@@ -13,7 +13,7 @@ from epp.simulation.engine import ENGINES
 from epp.simulation.replay import replay
 from epp.simulation.scenario import Scenario
 from epp.simulation.workloads import Arrival
-from tests.harness.policy import CONFIG, STREAM, Rig, completion
+from tests.harness.policy import CONFIG, SPLIT, STREAM, Rig, completion
 from tests.harness.prefixes import reload
 
 SPEC = replace(ENGINES["linear"], step_seconds=6e-3, prefill_token_seconds=100e-6, context_token_seconds=400e-9)
@@ -21,14 +21,15 @@ SPEC = replace(ENGINES["linear"], step_seconds=6e-3, prefill_token_seconds=100e-
 
 @pytest.fixture
 def learn(monkeypatch):
-    def play(spec, gap=1.0, longest=4000, **options):
+    def play(spec, gap=1.0, longest=4000, config=CONFIG, prefill_pods=0, **options):
         fleet, random, at, arrivals = Fleet(), Random(0), 0.0, []
         monkeypatch.setattr(model, "Fleet", lambda: fleet)
         for _ in range(160):
             arrivals.append(Arrival(at, random.randint(100, longest), random.randint(50, 150)))
             at += random.expovariate(1 / gap)
-        assert not replay(Scenario(arrivals=arrivals, pods=[spec], **options), load.default_config()).plugin_errors
-        return fleet, fleet.speed(fleet.ledgers_of(fleet.ranking.members)[0].endpoint, at)
+        scenario = Scenario(arrivals=arrivals, pods=[spec] * (1 + prefill_pods), prefill_pods=prefill_pods, **options)
+        assert not replay(scenario, load.load_text(config)).plugin_errors
+        return fleet, fleet.speed(fleet.ledgers_of(fleet.ranking.members)[-1].endpoint, at)
 
     return play
 
@@ -55,6 +56,11 @@ def test_slots_are_learned_and_that_prefill_stalls_nothing(learn):
     assert speed.slots == 3
     assert speed.stall_share < 0.3
     assert speed.prefill_token_seconds == pytest.approx(63e-6, rel=0.3)
+
+
+def test_tokens_that_a_decode_pod_fetches_do_not_make_prefill_look_free(learn):
+    _, speed = learn(SPEC, gap=0.9, config=SPLIT, prefill_pods=1)
+    assert (speed.prefill_token_seconds, speed.relative) == (pytest.approx(100e-6, rel=0.3), 1)
 
 
 def reused_after(seconds, share=0.9):
