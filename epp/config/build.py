@@ -177,6 +177,8 @@ def _report_idle(config: PickerConfig, plugins: Plugins, profiles: Collection[Pr
     for profile in profiles:
         used.update(profile.filters, (scorer for scorer, _ in profile.scorers), [profile.picker])
     for plugin in plugins.declared:
+        for warning in () if registry.is_built_in(type(plugin)) else signatures.warnings(type(plugin)):
+            config.notice(plugins.node_of(plugin), warning)
         roles = set(signatures.roles_of(type(plugin)))
         if not roles and plugin not in plugins.required and plugin.type_name not in registry.built_ins():
             cause = f"plugin {plugin.name!r} has no role, and none requires it; inherit one, such as epp.Scorer"

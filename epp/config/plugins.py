@@ -89,7 +89,8 @@ class Plugins:
     def require(self, kind: type[P], name: str | None, defaults: dict[str, Any]) -> P:
         fitting = (other for other, entry in self._entries.items() if issubclass(entry.kind, kind))
         others = [other for other in fitting if other not in self._building[-1:]]
-        usual = vars(kind).get("default_type")  # An abstract role names the built-in that stands in for it.
+        # An abstract role names the built-in that stands in for it.
+        usual = vars(kind).get("default_type") if kind in signatures.ROLES else None
         declared = any((spec.name or spec.type) == usual for spec in self._config.plugins)
         name = name or (usual if declared and usual in others else next(iter(others), usual))
         plugin: P = self.named(name, kind) if name else self.add(kind, defaults)

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from epp.api import experimental_roles, forecast, prefix_index, roles, sources
+from epp.api.later_hooks import LATER_HOOKS, has_namesake
 from epp.api.plugin import Params, Plugin
 from epp.config.registry import Unusable, describe_crash
 
@@ -16,6 +17,15 @@ ROLES: tuple[type[Plugin], ...] = tuple(
     for value in vars(module).values()
     if isinstance(value, type) and Plugin in value.__bases__
 )
+
+_FIRST_RELEASE_HOOKS = frozenset(
+    {
+        *("validate", "schedule", "filter", "score", "pick", "pre_request", "on_headers", "on_chunk", "on_complete"),
+        *("claim", "parse", "on_request", "saturation", "prepare", "sort_key", "next_flow", "ceiling", "screen"),
+        *("admit", "avoid", "on_booked", "on_start", "on_endpoint_removed", "take_updates", "apply_updates", "run"),
+    }
+)
+"""One of these without its role is refused. Any later hook only warns, since an older plugin may have taken its name."""
 
 
 def roles_of(kind: type[Plugin]) -> list[type[Plugin]]:
@@ -34,10 +44,20 @@ def check(kind: type[Plugin]) -> None:
     if kind.__init__ is not Plugin.__init__:
         raise Unusable(f"{kind.__name__} overrides __init__; build its state in setup(self) instead")
     _check_params(kind)
-    for base in filter(_is_ours, kind.__mro__[1:]):
-        for name, hook in _hooks(base):
+    for name, hook in _hooks(kind):
+        if hook not in LATER_HOOKS:
             _check_hook(kind, name, hook)
-    _check_stray_hooks(kind)
+    for name, remark in _stray_hooks(kind):
+        if name in _FIRST_RELEASE_HOOKS:
+            raise Unusable(remark)
+
+
+def warnings(kind: type[Plugin]) -> Iterator[str]:
+    """What looks like a hook but is not called, in a class that has passed `check`."""
+    yield from (remark for _, remark in _stray_hooks(kind))
+    for name, hook in _hooks(kind):
+        if hook in LATER_HOOKS and has_namesake(kind, hook):
+            yield f"{kind.__name__}.{name} is not called as a hook, which would be {_declaration(name, hook)}"
 
 
 def _check_params(kind: type[Plugin]) -> None:
@@ -53,7 +73,7 @@ def _check_params(kind: type[Plugin]) -> None:
 
 def _check_hook(kind: type[Plugin], name: str, hook: Callable[..., Any]) -> None:
     method, title = getattr(kind, name), f"{kind.__name__}.{name}"
-    wanted = f"`{'async ' if inspect.iscoroutinefunction(hook) else ''}def {name}({', '.join(_names(hook))})`"
+    wanted = _declaration(name, hook)
     if getattr(method, "__isabstractmethod__", False):
         near = difflib.get_close_matches(name, [own for own in vars(kind) if own != name], n=1)
         raise Unusable(f"{kind.__name__} lacks {wanted}" + (f"; is {near[0]!r} meant to be it?" if near else ""))
@@ -69,11 +89,8 @@ def _check_hook(kind: type[Plugin], name: str, hook: Callable[..., Any]) -> None
         raise Unusable(f"{title} takes ({', '.join(_names(method))}), but it must be {wanted}")
 
 
-def _check_stray_hooks(kind: type[Plugin]) -> None:
-    """A hook without its role would never be called.
-
-    An experimental hook must match in its parameters' names too, or a new role would break old plugins' own methods.
-    """
+def _stray_hooks(kind: type[Plugin]) -> Iterator[tuple[str, str]]:
+    """Each hook that lacks its role, with a remark. An experimental one must match in its parameters' names too."""
     for role in ROLES:
         if role is prefix_index.PrefixIndex:  # Other plugins call it, and `match` is a common name.
             continue
@@ -84,19 +101,24 @@ def _check_stray_hooks(kind: type[Plugin]) -> None:
             ours, theirs = _names(getattr(role, name)), _names(method)
             if ours == theirs or (role.__module__ == roles.__name__ and len(ours) == len(theirs)):
                 cure = f"inherit {public_name(role)}, or rename it"
-                raise Unusable(f"{kind.__name__}.{name} would never be called; {cure}")
+                yield name, f"{kind.__name__}.{name} would never be called; {cure}"
 
 
 def _is_ours(kind: type) -> bool:
     return kind.__module__.startswith("epp.")
 
 
-def _hooks(base: type) -> Iterator[tuple[str, Callable[..., Any]]]:
-    """Every method of a role, and what a built-in's base leaves to its subclasses."""
-    for name, value in vars(base).items():
+def _hooks(kind: type) -> Iterator[tuple[str, Callable[..., Any]]]:
+    """Every method of the class's roles, and what a built-in's base leaves to its subclasses."""
+    for base in filter(_is_ours, kind.__mro__[1:]):
         is_role = base is Plugin or base in ROLES
-        if inspect.isfunction(value) and (name[0] != "_" if is_role else hasattr(value, "__isabstractmethod__")):
-            yield name, value
+        for name, value in vars(base).items():
+            if inspect.isfunction(value) and (name[0] != "_" if is_role else hasattr(value, "__isabstractmethod__")):
+                yield name, value
+
+
+def _declaration(name: str, hook: Callable[..., Any]) -> str:
+    return f"`{'async ' if inspect.iscoroutinefunction(hook) else ''}def {name}({', '.join(_names(hook))})`"
 
 
 def _names(function: Callable[..., Any]) -> list[str]:

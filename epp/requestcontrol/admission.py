@@ -6,6 +6,7 @@ from itertools import starmap
 from epp.api.endpoint import Endpoint
 from epp.api.errors import busy
 from epp.api.experimental_roles import SaturationDetector
+from epp.api.later_hooks import later_hook
 from epp.api.metrics import LabelValues
 from epp.api.request import Request
 from epp.requestcontrol.labels import pool_label
@@ -24,6 +25,8 @@ class Admission:
         self._pool = pool
         self.detector = detector
         self._hooks = hooks
+        self._at_capacity = later_hook(detector, SaturationDetector.at_capacity)
+        self._stage_saturation = later_hook(detector, SaturationDetector.stage_saturation)
         self._members: Sequence[Endpoint] = ()
         self._stages: Mapping[str, Sequence[Endpoint]] = {}
 
@@ -42,7 +45,10 @@ class Admission:
             raise busy("system saturated, sheddable request dropped")
 
     def at_capacity(self, endpoints: Sequence[Endpoint]) -> Collection[Endpoint]:
-        return self._hooks.optional("Saturation", self.detector, self.detector.at_capacity, endpoints) or ()
+        return self._hooks.optional("Saturation", self.detector, self._full, endpoints) or ()
+
+    def _full(self, endpoints: Sequence[Endpoint]) -> Collection[Endpoint]:
+        return set(self._at_capacity(endpoints))
 
     def _saturation_of(self, stage: str, endpoints: Sequence[Endpoint]) -> float:
         """A failing pod only looks idle. If its room counted, the queue would drain into it."""
@@ -51,7 +57,7 @@ class Admission:
         return self._hooks.optional("Saturation", self.detector, self._measure, stage, counted) or 0.0
 
     def _measure(self, stage: str, endpoints: Sequence[Endpoint]) -> float:
-        return max(0.0, float(self.detector.stage_saturation(stage, endpoints)))
+        return max(0.0, float(self._stage_saturation(stage, endpoints)))
 
     def _current_stages(self) -> Mapping[str, Sequence[Endpoint]]:
         members = self._pool.endpoints

@@ -13,7 +13,8 @@ from uuid import uuid4
 from epp.api.context import Context
 from epp.api.endpoint import Endpoint
 from epp.api.errors import NotNow, Reject
-from epp.api.experimental_roles import Preparer
+from epp.api.experimental_roles import Parser, Preparer
+from epp.api.later_hooks import later_hook
 from epp.api.request import Request
 from epp.api.response import Response, SchedulingResult
 from epp.requestcontrol.admission import Admission
@@ -122,8 +123,8 @@ class Director:
         exchange.request_size = len(body)
         exchange.plugins = self._parse_and_validate(exchange, request, body)
         if exchange.plugins.needs_usage and parser is not None and request.does_inference:
-            hooks = exchange.pipeline.hooks
-            exchange.usage_filter = hooks.required("RequestParsing", parser, parser.ask_for_usage, request)
+            hooks, ask_for_usage = exchange.pipeline.hooks, later_hook(parser, Parser.ask_for_usage)
+            exchange.usage_filter = hooks.required("RequestParsing", parser, ask_for_usage, request)
             request.remove_header("accept-encoding")  # Usage cannot be read in a compressed answer.
 
     def dispatch(self, exchange: Exchange) -> asyncio.Task[None] | None:

@@ -8,7 +8,8 @@ from time import perf_counter
 from epp.api.context import Context
 from epp.api.endpoint import Endpoint
 from epp.api.errors import BadResult, busy, no_endpoints
-from epp.api.experimental_roles import Parser, Prober, Screener, Steerer
+from epp.api.experimental_roles import Parser, PoolObserver, Prober, Screener, Steerer
+from epp.api.later_hooks import later_hook
 from epp.api.metrics import MetricScope
 from epp.api.plugin import Plugin
 from epp.api.request import Request
@@ -48,8 +49,8 @@ class Pipeline:
         self.metrics.publish()
         for plugin in self.plugins.pool_observers:
             self._subscribe(self.pool.on_removed, plugin, plugin.on_endpoint_removed)
-            self._subscribe(self.pool.on_scraped, plugin, plugin.on_scraped)
-            self._subscribe(self.pool.on_cache_emptied, plugin, plugin.on_cache_emptied)
+            self._subscribe(self.pool.on_scraped, plugin, later_hook(plugin, PoolObserver.on_scraped))
+            self._subscribe(self.pool.on_cache_emptied, plugin, later_hook(plugin, PoolObserver.on_cache_emptied))
 
     def retire(self, successor: "Pipeline | None" = None) -> None:
         """Open exchanges still finish on it, and the last of them clears up."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from epp.api.endpoint import Endpoint, Health
 from epp.api.errors import BadResult, NotNow, Reject, no_endpoints
+from epp.api.later_hooks import later_hook
 from epp.api.placement import Stage
 from epp.api.request import Request
 from epp.api.response import SchedulingResult
@@ -22,7 +23,7 @@ class Scheduler:
         self.handler = handler
         self.profiles = profiles
         self._hooks = hooks
-        stated = {name: handler.stage_of(name) for name in profiles}
+        stated = {name: later_hook(handler, ProfileHandler.stage_of)(name) for name in profiles}
         self._stated = {name: Stage(stage) for name, stage in stated.items() if stage is not None}
         self._helping = {name: Stage.ENCODE if "encode" in name else Stage.PREFILL for name in profiles} | self._stated
         """Each profile's stage when another is the primary one."""

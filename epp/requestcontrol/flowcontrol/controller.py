@@ -15,6 +15,8 @@ from time import perf_counter
 
 from epp.api.context import Context
 from epp.api.errors import NotNow
+from epp.api.experimental_roles import UsageLimitPolicy
+from epp.api.later_hooks import later_hook
 from epp.api.metrics import MetricScope
 from epp.api.request import Request
 from epp.requestcontrol.flowcontrol.band import Band, BandStatus, Capacity, Item, a_number
@@ -144,7 +146,8 @@ class FlowController:
 
     def _ask_ceiling(self, priority: int, saturation: float) -> float:
         priorities = self._priorities.ranked(priority, self._settings.bands, self._now())
-        return a_number(self._settings.usage_limit.ceiling_among(priority, priorities, saturation))
+        ceiling_among = later_hook(self._settings.usage_limit, UsageLimitPolicy.ceiling_among)
+        return a_number(ceiling_among(priority, priorities, saturation))
 
     def _on_held_up(self, priority: int, saturation: float, ceiling: float) -> None:
         """The first band in line has met its ceiling."""
