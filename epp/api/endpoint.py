@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Self
+from typing import Any, Self, overload
 
 from epp.api.engines import ORDINARY, TRAITS, EngineTraits
 
@@ -109,13 +109,18 @@ class _HealthFlag:
     def __init__(self, value: Health) -> None:
         self._value = value
 
-    def __get__(self, endpoint: "Endpoint | None", owner: type) -> bool:
-        return endpoint is not None and endpoint.health is self._value
+    @overload
+    def __get__(self, endpoint: None, owner: type) -> None: ...
+    @overload
+    def __get__(self, endpoint: "Endpoint", owner: type) -> bool: ...
+    def __get__(self, endpoint: "Endpoint | None", owner: type) -> bool | None:
+        """On the class it gives the field's default, None, which leaves `health` as it was given."""
+        return None if endpoint is None else endpoint.health is self._value
 
-    def __set__(self, endpoint: "Endpoint", is_so: bool) -> None:
+    def __set__(self, endpoint: "Endpoint", is_so: bool | None) -> None:
         if is_so:
             endpoint.health = max(endpoint.health, self._value)
-        elif endpoint.health is self._value:
+        elif is_so is not None and endpoint.health is self._value:
             endpoint.health = Health.HEALTHY
 
 
