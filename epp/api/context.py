@@ -81,7 +81,10 @@ class Context:
         return self._holdings.keep(key, factory, close)
 
     def report_health(self, endpoint: Endpoint, health: Health, reporter: str) -> None:
-        """Experimental: sets what `reporter` thinks of an endpoint. `endpoint.health` is the worst of all reports."""
+        """Experimental: sets what `reporter` thinks of an endpoint. `endpoint.health` is the worst of all reports.
+
+        Give the plugin's name as `reporter`. Its reports then last until it changes them or a reload removes it.
+        """
         self._pool.report_health(endpoint, health, reporter)
 
     def report_models(

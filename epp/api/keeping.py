@@ -1,11 +1,15 @@
 """What one config's plugins hold beyond their own attributes, and what of that outlives a reload."""
 
+import logging
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from epp.api.diagnostics import describe_error
 from epp.api.endpoint import Endpoint
 from epp.api.slot import Slot, noting_slots
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -15,6 +19,14 @@ class _Kept:
     value: Any
     slots: list[Slot[Any]]
     close: Callable[[Any], object] | None
+
+    def end(self) -> None:
+        """A reload is half done by now, so a plugin's crash must not stop it."""
+        try:
+            if self.close is not None:
+                self.close(self.value)
+        except Exception as error:
+            log.error("a plugin failed to close what it kept", extra=describe_error(error))
 
 
 class Holdings:
@@ -43,8 +55,7 @@ class Holdings:
         for key, kept in self._kept.items():
             if taken.get(key) is not kept:
                 self.slots += kept.slots
-                if kept.close is not None:
-                    kept.close(kept.value)
+                kept.end()
         self._kept = {}
         if successor is not None:
             successor._on_offer = {}

@@ -11,7 +11,6 @@ from epp.api.keeping import Holdings
 from epp.api.metrics import MetricScope, MetricSet
 from epp.api.plugin import Plugin
 from epp.api.roles import Filter, Picker, ProfileHandler, Scorer
-from epp.api.slot import noting_slots
 from epp.config import registry, signatures
 from epp.config.data_layer import wire_data_layer
 from epp.config.flow import build_admission
@@ -47,15 +46,14 @@ def build_pipeline(config: PickerConfig, pool: Pool, shared: Context, previous: 
     context = replace(shared, metrics=metrics)
     context._holdings = Holdings(previous.context._holdings if previous else None)
     hooks = Hooks(metrics)
-    with noting_slots(context._holdings.slots):
-        plugins = Plugins(config, context)
-        profiles = _profiles(config, plugins)
-        scheduler = _scheduler(config, plugins, profiles, hooks)
-        admission, flow = build_admission(config, plugins, pool, context.limits, hooks)
-        wire_data_layer(config, plugins)
-        if config.request_handler.propagate_priority:
-            plugins.named("priority-propagator", Plugin)
-        parsers = _parsers_and_implicit_plugins(config, plugins)
+    plugins = Plugins(config, context)
+    profiles = _profiles(config, plugins)
+    scheduler = _scheduler(config, plugins, profiles, hooks)
+    admission, flow = build_admission(config, plugins, pool, context.limits, hooks)
+    wire_data_layer(config, plugins)
+    if config.request_handler.propagate_priority:
+        plugins.named("priority-propagator", Plugin)
+    parsers = _parsers_and_implicit_plugins(config, plugins)
     _report_idle(config, plugins, profiles.values())
     plugins.complete = True
     return Pipeline(

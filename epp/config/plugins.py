@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from epp.api.context import Context
 from epp.api.errors import SetupError
 from epp.api.plugin import Params, Plugin
+from epp.api.slot import noting_slots
 from epp.config import registry, signatures
 from epp.config.schema import EXTENSION_API_VERSION, PickerConfig
 from epp.yamlfiles.tree import Node
@@ -174,7 +175,8 @@ class Plugins:
         self._building.append(name)
         try:
             signatures.check(entry.kind)
-            self._built[name] = entry.kind(name, self._parameters(entry), self._context)
+            with noting_slots(self._context._holdings.slots):
+                self._built[name] = entry.kind(name, self._parameters(entry), self._context)
         except SetupError:
             raise
         except Invalid as invalid:

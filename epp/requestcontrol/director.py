@@ -12,7 +12,7 @@ from uuid import uuid4
 
 from epp.api.context import Context
 from epp.api.endpoint import Endpoint
-from epp.api.errors import NotNow, Reject
+from epp.api.errors import NotNow, Reject, busy
 from epp.api.experimental_roles import Parser, Preparer
 from epp.api.later_hooks import later_hook
 from epp.api.request import Request
@@ -74,7 +74,9 @@ class Director:
 
     def swap(self, pipeline: Pipeline) -> None:
         """New requests use this pipeline from now on, and queued ones its limits. Open ones finish on the old."""
+        former, current = ({plugin.name for plugin in each.plugins.all} for each in (self.pipeline, pipeline))
         self.pipeline.retire(pipeline)
+        self.pool.replace_reporters(former, current)
         self._start(pipeline)
 
     def swap_shadow(self, shadow: Shadow) -> None:
@@ -161,9 +163,12 @@ class Director:
         exchange.response = Response(result=result, endpoint=result.endpoint, routed_at=self.context.now())
         if not request.dry_run:
             self._book(exchange, result)
-        for plugin in exchange.plugins.pre_request:
-            pipeline.hooks.required("PreRequest", plugin, plugin.pre_request, request, result)
-            pipeline.apply_edits(plugin, request)
+        try:
+            for plugin in exchange.plugins.pre_request:
+                pipeline.hooks.required("PreRequest", plugin, plugin.pre_request, request, result)
+                pipeline.apply_edits(plugin, request)
+        except NotNow as too_late:  # The queue would book it a second time.
+            raise busy(too_late.message) from None
         if not request.dry_run:
             for observer in self.observers:
                 observer.on_routed(exchange)

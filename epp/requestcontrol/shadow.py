@@ -53,7 +53,7 @@ class Shadow:
         pipeline, request = self.pipeline, _copy_of(exchange.request)
         twin = Exchange(request, None, pipeline, self._planners.for_protocol(request.protocol), exchange.subset)
         # A probe goes where it does for the sake of the test, and not by the config's choice.
-        if request.does_inference and request.pinned is None and pipeline.context.random.random() < self._sample:
+        if request.does_inference and request.pinned is None and (request.dry_run or self._is_sampled()):
             exchange.record.shadow = self._compare(twin, real)
         if real is not None and not exchange.request.dry_run:
             pipeline.hold()
@@ -63,6 +63,9 @@ class Shadow:
     def forget(self, endpoint: Endpoint) -> None:
         for config in ("real", "shadow"):
             self._picks.series.pop((config, endpoint.name), None)
+
+    def _is_sampled(self) -> bool:
+        return self.pipeline.context.random.random() < self._sample
 
     def _compare(self, twin: Exchange, real: SchedulingResult | None) -> ShadowRecord:
         pipeline, is_live = self.pipeline, not twin.request.dry_run

@@ -1,6 +1,6 @@
 """The endpoints that may receive requests."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 
 from epp.api.endpoint import Endpoint, Health, ModelInfo, ServerMetrics
 from epp.api.slot import Slot
@@ -32,6 +32,7 @@ class Pool:
         """Called when a request is refused or made to wait, which fresher metrics might have spared it."""
         self.on_cache_emptied: list[Callable[[Endpoint], object]] = []
         """Called when a server has lost its KV cache, by a restart or a sleep."""
+        self._dismissed: Set[str] = frozenset()
 
     def replace(self, discovered: Iterable[Endpoint]) -> None:
         """Makes `discovered` the members. One with a known name and address keeps its object, and so its load."""
@@ -77,11 +78,18 @@ class Pool:
 
     def report_health(self, endpoint: Endpoint, health: Health, reporter: str) -> None:
         reports = _HEALTH_REPORTS[endpoint]
-        reports[reporter] = health
+        reports[reporter] = Health.HEALTHY if reporter in self._dismissed else health
         if (worst := max(reports.values())) is not endpoint.health:
             endpoint.health = worst
             self._sort_by_health()
             self.changed()
+
+    def replace_reporters(self, former: Set[str], current: Set[str]) -> None:
+        """A plugin that a reload has removed can never clear an endpoint, so what it said, or still says, is void."""
+        self._dismissed = (self._dismissed | former) - current
+        for endpoint in self.endpoints:
+            for reporter in self._dismissed & self.health_reports(endpoint).keys():
+                self.report_health(endpoint, Health.HEALTHY, reporter)
 
     def health_reports(self, endpoint: Endpoint) -> dict[str, Health]:
         """Who thinks ill of the endpoint, and how ill."""

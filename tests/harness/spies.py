@@ -80,6 +80,33 @@ class HoldsUntil(epp.Filter):
         return endpoints
 
 
+class HoldsTooLate(epp.PreRequest):
+    def pre_request(self, request, result):
+        raise NotNow(retry_in=0)
+
+
+class Condemns(epp.ResponseComplete):
+    """Ejects whatever has served a request, and cannot close what it keeps."""
+
+    def setup(self):
+        self.context.keep(self.name, list, close=list.pop)
+
+    def on_complete(self, request, response):
+        self.context.report_health(response.endpoint, epp.experimental.Health.EJECTED, self.name)
+
+
+class SecondChoice(epp.ProfileHandler):
+    """Runs two profiles that could serve, and takes the second."""
+
+    def stage_of(self, profile):
+        return epp.experimental.Stage.SERVE
+
+    def schedule(self, request, run):
+        run("first")
+        run("second")
+        return "second"
+
+
 class Throws(epp.Validator, epp.Scorer, Preparer):
     """Raises what no `except Exception` catches, in the hook that the header `x-throw` names."""
 

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import sys
 import weakref
 from random import Random
 
@@ -12,7 +13,7 @@ import epp
 from epp.api.errors import SetupError
 from epp.config import load
 from epp.config.build import build_pipeline, build_shadow
-from epp.experimental import Forecaster, Health
+from epp.experimental import Forecaster, Health, PrefixIndex
 from tests.harness.inprocess import make_director, open_exchange, route
 from tests.harness.spies import spy
 from tests.harness.telemetry import Page
@@ -143,6 +144,51 @@ def test_a_retired_pipeline_leaves_nothing_behind():
     assert [pipeline() for pipeline in retired] == [None] * 6
 
 
+def test_a_removed_plugin_loses_its_say_over_health_even_if_it_crashes_on_closing(caplog):
+    director = make_director(config(spy("Condemns")), 1)
+    [endpoint] = director.pool.endpoints
+    finish(director, route(director))
+    reload(director, config(spy("Condemns")))
+    still_open = route(director)
+    assert endpoint.health is Health.EJECTED
+    reload(director, config({"type": "queue-scorer"}))
+    assert endpoint.health is Health.HEALTHY and "failed to close" in caplog.text
+    finish(director, still_open)
+    assert endpoint.health is Health.HEALTHY
+    reload(director, config(spy("Condemns")))
+    finish(director, route(director))
+    assert endpoint.health is Health.EJECTED
+
+
+def test_requests_that_fail_after_ejection_was_turned_off_leave_no_suspect():
+    director = make_director(config(spy("Pins", pod="pod-0")), 4)
+    still_open = [route(director) for _ in range(8)]
+    reload(director, config({"type": "outlier-ejection", "parameters": {"enabled": False}}))
+    for exchange in still_open:
+        finish(director, exchange, "500")
+    assert director.pool.endpoints[0].health is Health.HEALTHY
+
+
+def test_a_modules_own_slot_outlives_the_config_that_imported_it(tmp_path, monkeypatch):
+    code = "import epp\nSENT = epp.Slot(lambda _: 0)\nclass Counts(epp.PreRequest):\n"
+    (tmp_path / "counts.py").write_text(code + " def pre_request(self, request, result): SENT[result.endpoint] += 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    director = make_director(config({"type": "counts:Counts"}), 1)
+    finish(director, route(director))
+    reload(director, config({"type": "counts:Counts"}))
+    assert sys.modules.pop("counts").SENT[director.pool.endpoints[0]] == 1
+
+
+def test_peers_hear_of_a_prompt_that_was_answered_after_a_reload():
+    director = make_director(config({"type": "prefix-cache-scorer"}), 1)
+    director.context.require(PrefixIndex).sharing = True
+    still_open = route(director, {"prompt": "a" * 8000})
+    reload(director, config({"type": "prefix-cache-scorer"}))
+    finish(director, still_open)
+    updates = director.context.require(PrefixIndex).take_updates()
+    assert [address for address, _ in updates] == [director.pool.endpoints[0].address]
+
+
 def traffic(director, count=200):
     """Returns where each request went, with its headers and body as sent."""
     random, sent, pending = Random(0), [], []
@@ -188,3 +234,11 @@ def test_a_shadow_says_what_it_would_refuse_and_what_it_would_serve():
     with pytest.raises(epp.Reject):
         route(director)
     assert verdicts(director) == {"would-refuse": 1, "would-serve": 1}
+
+
+def test_a_dry_run_always_asks_the_shadow_and_is_not_counted():
+    director = make_director()
+    shadow(director, config({"type": "prefill-filter"}), sample=0.001)
+    exchange = director.open({":method": "POST", ":path": "/v1/completions"}, dry_run=True)
+    director.route(exchange, b'{"prompt": "a"}')
+    assert exchange.record.shadow.verdict == "would-refuse" and not verdicts(director)

@@ -43,6 +43,8 @@ class Monitor:
         self.unanswered: deque[Attempt] = deque()
         self.probes: deque[Attempt] = deque()
         self.slowest_answer = 0.0
+        self.is_closed = False
+        """A reload has turned ejection off. Requests that are still open must not start a trial that none would end."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +92,7 @@ class Judge:
         assignment, records = attempt.assignment, self.monitor.records
         if assignment is not None and not assignment.trials and not is_revision:
             records[assignment.endpoint].probing = False
-        if failed is None:
+        if failed is None or self.monitor.is_closed:
             return
         for endpoint, stage in attempt.endpoints.items():
             record = records[endpoint]

@@ -155,6 +155,7 @@ class OutlierEjection(Prober, Steerer, Bookkeeper, ResponseStart, epp.ResponseCo
             del self._monitor.watched[placement.endpoint]
 
     def _withdraw_reports(self, monitor: Monitor) -> None:
+        monitor.is_closed = True
         for endpoint in monitor.watched:
             self._report(endpoint, Health.HEALTHY)
         monitor.watched.clear()

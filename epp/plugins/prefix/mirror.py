@@ -50,3 +50,5 @@ class Mirrors:
         self.history_cache = Cache(None, _HISTORY_BLOCKS, _HISTORY_PROMPTS)
         self.released_blocks = 0.0
         """All that has ever fallen idle in the history."""
+        self.unsent: list[tuple[str, bytes]] = []
+        """The address and digests of each prompt that other replicas have yet to hear of."""

@@ -92,7 +92,6 @@ class ApproxPrefixCacheProducer(
         self._keeps_history = False
         self._lookups: epp.Slot[_Lookup] = epp.Slot()
         self._leases: epp.Slot[Lease[epp.Endpoint]] = epp.Slot()
-        self._updates: list[Any] = []
         self._front: PrefixIndex = self
         self._hits = HitMetrics(self)
         self.context.metrics.gauge(
@@ -211,7 +210,7 @@ class ApproxPrefixCacheProducer(
         self._tree.forget(self._mirrors.caches[endpoint])
 
     def take_updates(self) -> list[Any]:
-        updates, self._updates = self._updates, []
+        updates, self._mirrors.unsent = self._mirrors.unsent, []
         return updates
 
     def apply_updates(self, updates: list[Any], endpoints: Mapping[str, epp.Endpoint]) -> None:
@@ -233,8 +232,8 @@ class ApproxPrefixCacheProducer(
             corrections.saw_hit(lookup.serving, blocks, blocks * cached / tokens, blocks * engine_block / tokens)
 
     def _share(self, lease: Lease[epp.Endpoint], digests: bytes) -> None:
-        if self.sharing and len(self._updates) < _MAX_UNSENT_UPDATES:
-            self._updates.append((lease.cache.holder.address, digests))
+        if self.sharing and len(self._mirrors.unsent) < _MAX_UNSENT_UPDATES:
+            self._mirrors.unsent.append((lease.cache.holder.address, digests))
 
     def _look_up(self, request: epp.Request) -> _Lookup:
         lookup, source = self._lookups.get(request), (request.prompt, request.target_model)
