@@ -28,7 +28,7 @@ class Bookings:
     def book(self, exchange: Exchange, result: SchedulingResult) -> None:
         now = self._now()
         for profile, picks in result.picks.items():
-            if (stage := result.stages[profile]) not in (Stage.SERVE, Stage.NONE):
+            if (stage := result.stages[profile]) in (Stage.PREFILL, Stage.ENCODE):
                 placement = Placement(picks[0], stage, profile, now)
                 self._helping[placement.endpoint][placement] = exchange
                 self._place(exchange, placement)

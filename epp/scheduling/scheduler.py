@@ -25,8 +25,9 @@ class Scheduler:
         self._hooks = hooks
         stated = {name: later_hook(handler, ProfileHandler.stage_of)(name) for name in profiles}
         self._stated = {name: Stage(stage) for name, stage in stated.items() if stage is not None}
-        self._helping = {name: Stage.ENCODE if "encode" in name else Stage.PREFILL for name in profiles} | self._stated
+        self._helping = {name: Stage.ENCODE if "encode" in name else Stage.PREFILL for name in profiles}
         """Each profile's stage when another is the primary one."""
+        self._helping |= {name: Stage.NONE if stage is Stage.SERVE else stage for name, stage in self._stated.items()}
         self._expected = {
             name: self._helping[name] if name in ("prefill", "encode") else Stage.SERVE for name in profiles
         }

@@ -271,3 +271,22 @@ def test_an_exchange_ends_for_one_reason(headers, chunks, outcome):
         director.responses.chunk(exchange, chunk, False)
     director.close(exchange, aborted=headers is None)
     assert releases(director) == [("pod-0", Stage.SERVE, [outcome])]
+
+
+async def test_a_request_that_is_booked_cannot_be_held_and_booked_again():
+    director = queueing(spy("HoldsTooLate"), endpoints=4)
+    with pytest.raises(epp.Reject) as refused:
+        open_exchange(director)
+    assert refused.value.status == 429 and sum(pod.in_flight for pod in director.pool.endpoints) == 1
+
+
+def test_a_serving_profile_whose_pick_is_not_used_is_not_blamed_for_failures():
+    profiles = [{"name": name, "plugins": [{"pluginRef": name}]} for name in ("first", "second")]
+    pins = [spy("Pins", pod=f"pod-{n}") | {"name": name} for n, name in enumerate(("first", "second"))]
+    director = director_of(spy("SecondChoice"), *pins, schedulingProfiles=profiles)
+    exchanges = [route(director) for _ in range(4)]
+    for exchange in exchanges:
+        director.responses.headers(exchange, {":status": "500"}, bodies_on=False)
+        director.close(exchange)
+    assert exchanges[0].response.result.stages == {"first": Stage.NONE, "second": Stage.SERVE}
+    assert [pod.name for pod in director.pool.endpoints if pod.health] == ["pod-1"]
