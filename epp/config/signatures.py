@@ -25,7 +25,7 @@ _FIRST_RELEASE_HOOKS = frozenset(
         *("admit", "avoid", "on_booked", "on_start", "on_endpoint_removed", "take_updates", "apply_updates", "run"),
     }
 )
-"""One of these without its role is refused. Any later hook only warns, since an older plugin may have taken its name."""
+"""One of these without its role is refused. A later hook only warns: an older plugin may have taken its name."""
 
 
 def roles_of(kind: type[Plugin]) -> list[type[Plugin]]:
