@@ -75,6 +75,7 @@ def test_the_demo_serves_the_official_client_and_leaves_nothing_behind(tmp_path,
         if shutil.which("curl") or os.environ.get("CI"):
             assert "x-served-by: 127.0.0.1" in run(*shlex.split(re.search(r"curl .*", demo.log)[0]))
         servers = re.search(r"servers +(.*)", demo.log)[1].split(", ")
+        assert f"the adapter   went to {servers[-1]}" in demo.log
         assert servers[0] in run(*re.search(r".*epp status.*", demo.log)[0].split(), cwd=ROOT)
         own = run(*EPP, "demo", "--once", "--port", free_port(), "--endpoints", servers[0], cwd=ROOT)
         assert own.count(servers[0]) == 1 + 9 and "SIMULATED" not in own

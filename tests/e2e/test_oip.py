@@ -55,6 +55,7 @@ class Client:
         self.infer = method(channel.unary_unary, "ModelInfer", InferResponse)
         self.stream = method(channel.stream_stream, "ModelStreamInfer", StreamInferResponse)
         self.metadata = method(channel.unary_unary, "ModelMetadata", Named)
+        self.ready = method(channel.unary_unary, "ModelReady", Named)
         self.live = method(channel.unary_unary, "ServerLive", Named)
 
 
@@ -165,3 +166,12 @@ async def test_a_standard_client_reaches_torchserve(stack):
         [1.5],
         [b"\0\0\xc0\x3f"],
     )
+
+
+async def test_the_picker_answers_a_grpc_call_itself_only_where_envoy_can_pass_that_on(stack):
+    backend = await stack.exits.enter_async_context(GrpcBackend())  # It has no ModelReady.
+    picker = stack.picker(backends=[backend])
+    client = await grpc_client(stack, picker, backend, envoy.BODIES_OFF)
+    assert await client.ready(Named(name="m")) == Named()
+    client = await grpc_client(stack, picker, backend, envoy.ENVOY_GATEWAY)
+    assert (await status_of(client.ready(Named(name="m"))))[0] == grpc.StatusCode.UNIMPLEMENTED
