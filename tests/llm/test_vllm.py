@@ -20,7 +20,8 @@ from tests.llm import vllm_cpu
 pytestmark = [pytest.mark.llm, pytest.mark.timeout(3600)]
 
 HOSTS = ("127.0.9.1", "127.0.9.2")
-BLOCKS, CHATS, TURNS = 96, 10, 5
+BLOCKS, CHATS, TURNS = 256, 30, 4
+"""With ten chats, the luck of their first picks alone moves the hit rate by a twentieth."""
 THINGS = ("apples", "nails", "lamps", "ropes", "maps", "cups", "boots", "candles", "books", "seeds", "keys", "bells")
 
 
@@ -79,7 +80,10 @@ def gateway(folder, ports, count=1, render=False):
         ]
     config = json.dumps({"plugins": [*plugins, {"type": "marginal-cost-scorer"}]})
     with contextlib.ExitStack() as exits:
-        flags, secret = ("--drain-timeout=1s", "--endpoints", ",".join(addresses)), {"EPP_TAG_SECRET": "test"}
+        flags, secret = (
+            ("--drain-timeout=1s", "--refresh-metrics-interval=1s", "--endpoints", ",".join(addresses)),
+            {"EPP_TAG_SECRET": "test"},
+        )
         pickers = [exits.enter_context(Picker(folder, *flags, config=config, env=secret)) for _ in range(count)]
         yield pickers, exits.enter_context(Envoy.before(folder, *pickers, endpoints=addresses)).url
 
@@ -138,13 +142,13 @@ async def measure(folder, ports, name, count=1, render=False):
     return hit_rate
 
 
-async def test_token_keys_predict_the_hits(tmp_path, ports):
-    await measure(tmp_path, ports, "token keys", render=True)
-
-
 async def test_tags_predict_the_hits_and_two_pickers_with_no_store_do_as_well_as_one(tmp_path, ports):
     alone = await measure(tmp_path, ports, "tags")
     assert await measure(tmp_path, ports, "tags, two pickers", count=2) >= 0.95 * alone
+
+
+async def test_token_keys_predict_the_hits(tmp_path, ports):
+    await measure(tmp_path, ports, "token keys", render=True)
 
 
 async def test_a_responses_conversation_continues(tmp_path, ports):
