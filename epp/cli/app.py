@@ -16,7 +16,7 @@ from epp.api.context import Context
 from epp.api.errors import SetupError
 from epp.api.limits import MIB
 from epp.api.plugin import Params
-from epp.cli import garbage
+from epp.cli import garbage, memory
 from epp.cli.drain import drain
 from epp.cli.flags import limits_from
 from epp.cli.jobs import Job, Jobs
@@ -49,6 +49,7 @@ def main(flags: Namespace) -> int:
     logs.configure(_log_level(flags), flags.log_format == "json" if flags.log_format else not sys.stderr.isatty())
     for notice in flags.notices:
         log.warning(notice)
+    memory.return_large_blocks_at_once()
     uvloop.run(App(flags).run())
     return 0
 

@@ -35,6 +35,9 @@ _OPTIONS = {
     "grpc.max_concurrent_streams": STREAMS_A_CONNECTION,
     # Otherwise calls are refused that the gateway sent before it heard of that limit, or that replace cancelled ones.
     "grpc.http.overload_protection": 0,
+    # Left to size its windows, grpcio lets whole bodies queue outside the budget, in itself or in Envoy.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 256 * 1024,
     "grpc.max_metadata_size": HEADER_BYTES,
     "grpc.absolute_max_metadata_size": HEADER_BYTES,
     # By default a gateway that pings more than once in five minutes is cut off.
