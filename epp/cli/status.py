@@ -44,7 +44,7 @@ def render(status: dict[str, Any]) -> str:
     lines = [_headline(status)]
     if status["endpoints"]:
         numeric: tuple[str, ...] = ("IN FLIGHT", "RUNNING", "WAITING", "KV CACHE", "METRICS")
-        numeric += ("LATENCY", "TTFT", "ERRORS", "CACHE HITS", "SPEED")
+        numeric += ("LATENCY", "TTFT", "ERRORS", "CACHE HITS", "PREDICTED", "SPEED")
         headings = ("ENDPOINT", "ADDRESS", "ROLE", "ENGINE", *numeric, "MODELS", "NOTES")
         lines += ["", *table(headings, [_endpoint_row(endpoint) for endpoint in status["endpoints"]], numeric)]
     if status["queues"]:
@@ -92,6 +92,7 @@ def _endpoint_row(endpoint: dict[str, Any]) -> list[str]:
         seconds("first_token_seconds"),
         figure("error_share", ".0%"),
         figure("cache_hit_share", ".0%"),
+        figure("predicted_hit_share", ".0%"),
         f"{speed['relative']:.2f}" if speed else "",
         short_list(endpoint["models"] or [], 3),
         "; ".join([*_health(endpoint), *endpoint["notes"]]),

@@ -29,6 +29,7 @@ class Traffic(Fading):
     first_token: Latency = field(default_factory=Latency)
     failures: Ratio = field(default_factory=Ratio)
     cache_hits: Ratio = field(default_factory=Ratio)
+    predicted_hits: Ratio = field(default_factory=Ratio)
 
 
 class _Families:
@@ -65,6 +66,7 @@ class _Series:
         self._duration, self._first_token = families.duration[name,], families.first_token[name,]
         self._counters: Counters | None = None
         """As last sampled, if the server counts its cached tokens."""
+        self._predictions = (0.0, 0.0)
 
     def count(self, outcome: Outcome) -> None:
         self._families.requests[self._name, outcome].value += 1
@@ -92,6 +94,20 @@ class _Series:
         )
         if prompt >= 0 and cached >= 0:  # Otherwise the server has restarted.
             self._add_tokens(cached, prompt)
+
+    def read_predictions(self, metrics: MetricSet) -> None:
+        """Takes in what the prefix index has counted, if the config has one."""
+        predicted, prompt = (
+            self._total(metrics, f"epp_prefix_{name}_tokens_total") for name in ("predicted", "prompt")
+        )
+        before, self._predictions = self._predictions, (predicted, prompt)
+        if prompt > before[1]:
+            self.traffic.predicted_hits.add(predicted - before[0], prompt - before[1])
+
+    def _total(self, metrics: MetricSet, counter: str) -> float:
+        family = metrics.counters.get(counter)
+        count = family.series.get((self._name,)) if family else None
+        return count.value if count else 0.0
 
     def _add_tokens(self, cached: float, prompt: float) -> None:
         self._families.prompt_tokens[self._name,].add(prompt)
@@ -131,6 +147,7 @@ class EndpointMetrics:
         for endpoint in self._pool.endpoints:
             series = self._series[endpoint]
             series.traffic.fade(elapsed)
+            series.read_predictions(self._director.context.metrics)
             if endpoint.metrics is not None:
                 series.read_counters(endpoint.metrics.counters)
 

@@ -47,6 +47,7 @@ def _describe_endpoint(telemetry: Telemetry, endpoint: Endpoint, speed: Speed | 
         "first_token_seconds": traffic.first_token.typical,
         "error_share": traffic.failures.share,
         "cache_hit_share": traffic.cache_hits.share,
+        "predicted_hit_share": traffic.predicted_hits.share,
         "speed": speed and asdict(speed),
         "notes": [str(note) for note in notes if note],
     }

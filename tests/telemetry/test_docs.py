@@ -31,7 +31,7 @@ async def test_the_commands_run(capsys):
 
 
 async def test_the_flow_control_example_queues_past_its_limit():
-    (config,) = blocks(ADMISSION, "yaml")
+    config = next(block for block in blocks(ADMISSION, "yaml") if "concurrency-detector" in block)
     director = make_director(config, 1)
     opened = [open_exchange(director) for _ in range(33)]
     await asyncio.sleep(0)
@@ -53,7 +53,7 @@ def documented_metrics():
 
 
 async def test_every_metric_in_the_tables_is_served():
-    plugins = "[{type: prefix-cache-scorer}, {type: inflight-load-producer}]"
+    plugins = "[{type: prefix-cache-scorer}, {type: inflight-load-producer}, {type: adaptive-admission}]"
     director = make_director(f"{{featureGates: [flowControl], plugins: {plugins}}}")
     Processor(director)
     scraper.Scraper(director.pool, director.context, director.plugins.all, scraper.Settings())

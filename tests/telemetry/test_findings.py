@@ -69,6 +69,17 @@ async def test_a_slow_pod_is_named_as_the_manual_shows_and_is_forgiven_in_time(t
     assert (await run_command(capsys, "status", "--url", traffic.client.base_url))[1].endswith("\nNo findings.\n")
 
 
+async def test_status_shows_the_hits_that_the_index_predicted_beside_those_reported(capsys):
+    traffic = Traffic("plugins: [{type: prefix-cache-scorer}]", pods=2)
+    async with metrics_port(traffic.director) as client:
+        for _ in range(2):
+            traffic.serve(0, prompt="x" * 1024, cached=0)
+        used, unused = (await client.get("/status")).json()["endpoints"]
+        assert (used["cache_hit_share"], used["predicted_hit_share"], unused["predicted_hit_share"]) == (0, 0.5, None)
+        _, printed = await run_command(capsys, "status", "--url", client.base_url)
+        assert "CACHE HITS  PREDICTED" in printed and "0%        50%" in printed
+
+
 async def test_a_busy_pod_that_turns_slow_is_named_within_a_few_requests(traffic):
     for pod in [0, 1, 2] * 200:
         traffic.serve(pod)
