@@ -16,7 +16,7 @@ _TYPES_BY_GAP = {
     ),
     "requests have no media": ("encode-filter", "always-disagg-multimodal-decider", "mm-embeddings-*"),
     "there are no LoRA adapters": ("lora-affinity-scorer",),
-    "there are no tensor requests": ("batch-fill-scorer", "tensor-converter"),
+    "there are no tensor requests": ("batch-fill-scorer",),
     "a pod has one rank": ("data-parallel-profile-handler",),
     "requests do not have its header": ("header-based-testing-filter", "header-profile-handler"),
     "there is no tokenizer, and a token is four bytes": ("token-producer",),
