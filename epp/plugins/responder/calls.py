@@ -23,6 +23,7 @@ NO_ANSWER = 0
 _CONNECT_SECONDS = 2.0
 _MAX_CAUSE_LENGTH = 200
 _NOT_PASSED_ON = (":", "x-envoy-", "grpc-", "content-", "accept-encoding", "if-", "range", "expect", "user-agent")
+_PASSED_BACK = ("access-control-", "vary", "www-authenticate")
 _HOP_BY_HOP = frozenset({"connection", "host", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"})
 _HTTP_STATUS_OF = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
@@ -91,7 +92,10 @@ class Access:
 
     @contextlib.asynccontextmanager
     async def caller(self, request: epp.Request) -> AsyncIterator[Caller]:
-        """Connections are not kept, so nothing of one client's call can reach another's."""
+        """Connections are not kept, so nothing of one client's call can reach another's.
+
+        An `Answer` raised in the block gets the pods' CORS headers, without which a browser could not read it.
+        """
         headers = {
             name: value
             for name, value in request.headers.items()
@@ -106,13 +110,22 @@ class Access:
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
         ) as session:
-            yield _RestCaller(self, session)
+            caller = _RestCaller(self, session, request.headers.get(":path", "").removeprefix(request.path))
+            try:
+                yield caller
+            except Answer as answer:
+                answer.headers.update(caller.passed_back or ())
+                raise
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _RestCaller:
     access: Access
     session: aiohttp.ClientSession
+    query: str
+    """The client's, with its question mark. It may hold a key."""
+    passed_back: set[tuple[str, str]] | None = None
+    """The headers for the client on which all the pods agree that have served or refused it."""
 
     async def call(self, endpoint: epp.Endpoint, route: str, body: bytes | None, deadline: float) -> Reply:
         access, content = self.access, bytearray()
@@ -121,7 +134,7 @@ class _RestCaller:
                 asyncio.timeout_at(deadline),
                 self.session.request(
                     "GET" if body is None else "POST",
-                    URL(f"{'https' if access.tls else 'http'}://{endpoint.address}{route}", encoded=True),
+                    URL(f"{'https' if access.tls else 'http'}://{endpoint.address}{route}{self.query}", encoded=True),
                     data=body,
                     headers=None if body is None else {"content-type": "application/json"},
                     ssl=access.tls or True,
@@ -139,6 +152,9 @@ class _RestCaller:
         status = response.status
         # TorchServe answers a bad token with 400, and Triton a missing key with 403.
         refused = status in (401, 403) or (status == 400 and endpoint.traits.torchserve_api)
+        if refused or response.ok:
+            found = {(k.lower(), v) for k, v in response.headers.items() if k.lower().startswith(_PASSED_BACK)}
+            self.passed_back = found if self.passed_back is None else self.passed_back & found
         return Reply(endpoint, status, bytes(content), response.headers.get("content-type", "text/plain"), refused)
 
 

@@ -12,8 +12,8 @@ from epp.experimental import Answer
 class Pod:
     """`models` are loaded, and `files` could be. With a `key`, it refuses every call that lacks it."""
 
-    def __init__(self, name, engine, models, files=(), key="", listed=True):
-        self.name, self.engine, self.key, self.listed = name, engine, key, listed
+    def __init__(self, name, engine, models, files=(), key="", listed=True, headers=None):
+        self.name, self.engine, self.key, self.listed, self.headers = name, engine, key, listed, headers
         self.models, self.files, self.calls, self.hangs, self.ready = list(models), {*files, *models}, [], False, True
 
     def posts(self):
@@ -24,7 +24,8 @@ class Pod:
         if self.hangs:
             await asyncio.Event().wait()
         if self.key and request.headers.get("authorization") != f"Bearer {self.key}":
-            return web.json_response({"error": "Unauthorized"}, status=400 if self.engine == "torchserve" else 401)
+            status = 400 if self.engine == "torchserve" else 401
+            return web.json_response({"error": "Unauthorized"}, status=status, headers={"WWW-Authenticate": "Bearer"})
         answer = await getattr(self, f"_{self.engine}")(request, request.path.split("/")[1:])
         return web.json_response({"detail": "Not Found"}, status=404) if answer is None else answer
 
@@ -33,7 +34,7 @@ class Pod:
         match path:
             case ["v1", "models"]:
                 cards = [{"id": each, "parent": None if "base" in each else "base"} for each in self.models]
-                return web.json_response({"object": "list", "data": cards})
+                return web.json_response({"object": "list", "data": cards}, headers=self.headers)
             case ["v1", "load_lora_adapter"] if name in self.models:
                 return web.json_response({"error": {"message": f"'{name}' has already been loaded"}}, status=400)
             case ["v1", "load_lora_adapter"] if name not in self.files:
@@ -75,6 +76,8 @@ class Pod:
 class Pool:
     def __init__(self, director):
         self.director = director
+        self.headers = {}
+        """Of the picker's last answer."""
 
     async def call(self, path, body=None, key="", method=None, subset=None, **headers):
         """The status and body of the picker's answer, or the name of the pod that the request was sent on to."""
@@ -87,6 +90,7 @@ class Pool:
             ):
                 await waiting
         except Answer as answer:
+            self.headers = answer.headers
             is_json = "json" in answer.headers["content-type"] and answer.body
             return answer.status, json.loads(answer.body) if is_json else answer.body.decode()
         except epp.Reject as refusal:

@@ -39,6 +39,23 @@ async def test_a_refused_client_cannot_tell_a_held_model_from_a_missing_one(star
     assert (await pool.call("/v2/models/held", key="k"))[1]["name"] == "held"
 
 
+async def test_the_answer_has_the_cors_headers_on_which_the_pods_agree(start_pool):
+    allowing = {"Access-Control-Allow-Origin": "*", "Set-Cookie": "pod=1"}
+    pool, pods = await start_pool(*[vllm("base", key="k", headers=allowing)] * 2, triton())
+    await pool.call("/v1/models", key="k")
+    assert pool.headers == {"content-type": "application/json", "access-control-allow-origin": "*"}
+    pods[1].headers = None
+    await pool.call("/v1/models", key="k")
+    assert pool.headers == {"content-type": "application/json"}
+    assert ((await pool.call("/v1/models"))[0], pool.headers["www-authenticate"]) == (401, "Bearer")
+
+
+async def test_the_pods_get_the_clients_query(start_pool):
+    pool, pods = await start_pool(vllm("base"))
+    assert names(await pool.call("/v1/models?key=a%2Fb")) == ["base"]
+    assert [path for _, path, _ in pods[0].calls] == ["/v1/models?key=a%2Fb"]
+
+
 async def test_the_index_has_the_best_state_of_each_model(start_pool):
     pool, _ = await start_pool(triton(files="ab"), triton("a"), vllm("base"))
     ready = {"name": "a", "version": "1", "state": "READY"}
