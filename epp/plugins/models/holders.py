@@ -8,6 +8,12 @@ _MAX_REMEMBERED = 1024
 _MAX_REMEMBERED_NAME_LENGTH = 256
 
 
+def allowed_for(request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> Sequence[epp.Endpoint]:
+    """Those within the gateway's subset hint, for a hook that is not handed the candidates."""
+    subset = request.subset
+    return endpoints if subset is None else [e for e in endpoints if e.address in subset or e.host in subset]
+
+
 def possible_holders(request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> Sequence[epp.Endpoint]:
     """Those that have it ready, or whose list is unknown."""
     if not request.model:

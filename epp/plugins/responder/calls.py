@@ -110,7 +110,7 @@ class Access:
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
         ) as session:
-            caller = _RestCaller(self, session, request.headers.get(":path", "").removeprefix(request.path))
+            caller = _RestCaller(self, session, "".join(request.headers.get(":path", "").partition("?")[1:]))
             try:
                 yield caller
             except Answer as answer:

@@ -16,7 +16,7 @@ from epp.plugins.parsers.oip.routes import STANDARD_SERVICE
 from epp.plugins.parsers.oip.torchserve import is_another_server
 from epp.plugins.responder import lists, management, status
 from epp.plugins.responder.calls import Access
-from epp.plugins.responder.survey import Survey
+from epp.plugins.responder.survey import Survey, Turnstile
 
 Job = Callable[[Survey], Awaitable[None]]
 
@@ -54,6 +54,7 @@ class PoolResponder(Preparer, Screener):
     def setup(self) -> None:
         self.deadline = 2 * (self.params.timeout + self.params.load_timeout)  # The calls' own deadlines come first.
         self._sieve = Sieve(self.context)
+        self._turnstile = Turnstile()
         self._open = {False: 0, True: 0}
         """Surveys in progress, by whether they change anything."""
 
@@ -75,9 +76,10 @@ class PoolResponder(Preparer, Screener):
             return  # In a flood of reads, one pod's answer is better than none.
         self._open[is_change] += 1
         try:
+            await self._turnstile.enter()
             async with self._access.caller(request) as caller:
                 deadline = asyncio.get_running_loop().time() + self.params.timeout
-                await job(Survey(request, self.context, caller, deadline))
+                await job(Survey(request, self.context, caller, deadline, self._turnstile))
         finally:
             self._open[is_change] -= 1
 

@@ -9,6 +9,7 @@ from itertools import islice
 
 import epp
 from epp.experimental import Health, Limits
+from epp.plugins.models.holders import allowed_for
 from epp.plugins.parsers import compression
 from epp.plugins.parsers.grpc_messages import open_message
 from epp.plugins.responder.calls import Caller, Reply
@@ -16,9 +17,24 @@ from epp.plugins.responder.calls import Caller, Reply
 Question = Callable[[epp.Endpoint], Awaitable[Reply]]
 
 AT_ONCE = 32
+STARTS_A_ROUND = 8
 _SMALL_BYTES = 1 << 20
 _ALIKE = 4
 """How many to ask among pods that have the same engine and models. More than one, in case one fails."""
+
+
+class Turnstile:
+    """Lets a few through in each round of the event loop, so that a flood of calls to pods holds up no pick.
+
+    It limits starts and not open calls, or a pod that hangs would take every place.
+    """
+
+    def __init__(self) -> None:
+        self._places = asyncio.Semaphore(STARTS_A_ROUND)
+
+    async def enter(self) -> None:
+        async with self._places:
+            await asyncio.sleep(0)
 
 
 @dataclass(slots=True)
@@ -29,12 +45,11 @@ class Survey:
     context: epp.Context
     caller: Caller
     deadline: float
+    turnstile: Turnstile
 
     @property
     def endpoints(self) -> Sequence[epp.Endpoint]:
-        """The pool, as far as the gateway allows this request."""
-        subset, pool = self.request.subset, self.context.endpoints
-        return pool if subset is None else [each for each in pool if each.address in subset or each.host in subset]
+        return allowed_for(self.request, self.context.endpoints)
 
     def body(self) -> bytes:
         """The client's body or gRPC message, not compressed. This work cannot pause, so it inflates only a little."""
@@ -52,8 +67,9 @@ class Survey:
             raise epp.Reject(f"the body of this call is larger than the limit of {_SMALL_BYTES} bytes", 413)
         return self.body()
 
-    def ask(self, endpoint: epp.Endpoint, route: str, body: bytes | None = None) -> Awaitable[Reply]:
-        return self.caller.call(endpoint, route, body, self.deadline)
+    async def ask(self, endpoint: epp.Endpoint, route: str, body: bytes | None = None) -> Reply:
+        await self.turnstile.enter()
+        return await self.caller.call(endpoint, route, body, self.deadline)
 
     def check_credentials(self, endpoint: epp.Endpoint) -> Awaitable[Reply]:
         """For a server that has no route for the question. What the picker has scraped is told only if this passes."""

@@ -1,6 +1,10 @@
 """Lists, readiness and health, for the whole pool."""
 
-from tests.plugins.responder.pods import torchserve, triton, vllm
+import asyncio
+
+from epp.plugins.responder import calls, survey
+from tests.harness.inprocess import make_director, make_endpoints
+from tests.plugins.responder.pods import Pool, torchserve, triton, vllm
 
 INDEX = "/v2/repository/index"
 
@@ -88,6 +92,22 @@ async def test_few_pods_of_a_large_pool_are_asked(start_pool):
     pool, pods = await start_pool(*[vllm("base", key="k", listed=False)] * 120)
     assert (await pool.call("/v1/models")).startswith("pod-")
     assert sum(len(pod.calls) for pod in pods) < 100
+
+
+async def test_a_flood_of_lists_starts_only_a_few_calls_in_each_round_of_the_loop(monkeypatch):
+    pool, starts = Pool(make_director(endpoints=make_endpoints(40))), [0]
+
+    async def call(caller, endpoint, *_):
+        starts[-1] += 1
+        return calls.Reply(endpoint, 200, b'{"data": [{"id": "base"}]}')
+
+    monkeypatch.setattr(calls._RestCaller, "call", call)
+    flood = asyncio.gather(*(pool.call("/v1/models") for _ in range(10)))
+    while not flood.done():
+        starts.append(0)
+        await asyncio.sleep(0)
+    assert [names(answer) for answer in flood.result()] == [["base"]] * 10
+    assert sum(starts) == 400 and max(starts) <= survey.STARTS_A_ROUND
 
 
 async def test_only_the_configured_prefix_is_answered(start_pool):
