@@ -115,7 +115,7 @@ class Request(HeaderEditing):
     needs_response_body: bool = False
     """Experimental: set it before the request is sent to see its response's body, even with response bodies off."""
     subset: Collection[str] | None = None
-    """Experimental, for preparers: the hosts or addresses to which the gateway limits this request, if it does."""
+    """Experimental: the hosts or addresses to which the gateway limits this request, if it does."""
     can_be_answered: bool = False
     """Experimental: whether a gateway is waiting that can pass on an `Answer`. For gRPC that takes full duplex."""
     dry_run: bool = False

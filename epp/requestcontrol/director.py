@@ -119,6 +119,7 @@ class Director:
         `body` is None where the proxy wants a destination before it shows the body.
         """
         request, parser = exchange.request, exchange.parser
+        request.subset = exchange.subset
         if body is None:
             self.resolver.resolve(request)
             return
@@ -244,7 +245,6 @@ class Director:
             exchange.shadow.request._release_body()
 
     async def _wait_then_commit(self, exchange: Exchange, preparers: Sequence[Preparer]) -> None:
-        exchange.request.subset = exchange.subset
         for preparer in preparers:
             await _prepare(exchange, preparer)
         if (queue := self._queue_for(exchange.request)) is None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import epp
 from epp.experimental import Health, Screener
-from epp.plugins.models.holders import Sieve
+from epp.plugins.models.holders import Sieve, allowed_for
 from epp.plugins.parsers.oip import json_tensors, typed_contents
 from epp.plugins.parsers.oip.payload import DATATYPES, PAYLOAD, WANTS_RAW_OUTPUTS, Payload
 
@@ -46,7 +46,7 @@ class TensorConverter(epp.Validator, Screener):
     def _must_convert(self, request: epp.Request) -> bool:
         if request.is_grpc and request.stream:  # A server without raw contents has no streams either.
             return False
-        holders = self._sieve.holders(request, self.context.endpoints)
+        holders = self._sieve.holders(request, allowed_for(request, self.context.endpoints))
         takers = self._takers(request, holders)
         return takers is not holders and all(each.health is Health.EJECTED for each in takers)
 

@@ -175,6 +175,14 @@ def test_a_holder_that_takes_the_request_as_it_is_gets_it_unless_it_is_ejected()
     assert exchange.response.endpoint.engine != "triton" and json.loads(exchange.request.body)
 
 
+def test_a_holder_outside_the_gateways_subset_spares_no_conversion():
+    director, (body, headers) = pool("mlserver", "triton"), binary(tensor(data=bytes(4)))
+    exchange = director.open({":method": "POST", ":path": INFER, **headers})
+    exchange.subset = {director.pool.endpoints[0].address}
+    director.route(exchange, body)
+    assert exchange.response.endpoint.engine == "mlserver" and json.loads(exchange.request.body)
+
+
 def test_a_converted_request_is_still_repaired_or_refused(torchserve):
     wrong_length = tensor("s", "BYTES", [5], raw_strings(b"hello"))
     body, headers = binary(wrong_length)
