@@ -112,7 +112,8 @@ class Recording:
     def _describe(self, request: Request) -> Recorded:
         tokens, tenant = len(request.prompt) // BYTES_PER_TOKEN, request.fairness_id
         block_tokens = self._block_tokens(tokens)
-        session = next((value for name, value in request.headers.items() if _names_a_session(name)), "")
+        ours = request._header_changes  # A KV-event tag is sent as a session, and is new for each request.
+        session = next((v for name, v in request.headers.items() if _names_a_session(name) and name not in ours), "")
         return Recorded(
             arrived_at=request.received_at - self._began_at,
             estimated_tokens=tokens,

@@ -61,6 +61,14 @@ async def test_a_recording_has_the_shape_of_the_traffic_and_none_of_its_words(tm
     assert (first.block_tokens, third.priority, third.session) == (32, -2, "")
 
 
+def test_a_kv_event_tag_is_not_taken_for_a_session():
+    director = make_director("plugins: [{type: precise-prefix-cache-scorer}]")
+    director.observers.append(made := recording.Recording(director))
+    for headers in (None, {"x-session-id": "mine"}):
+        answer(director, "word" * 100, headers=headers)
+    assert [bool(request.session) for request in made.take().requests] == [False, True]
+
+
 def test_ids_differ_between_recordings_and_long_prompts_get_larger_blocks():
     director = make_director()
     director.observers += (recordings := [recording.Recording(director), recording.Recording(director)])
