@@ -122,6 +122,10 @@ class MetricSet:
     ) -> None:
         self.gauges.setdefault(name, Gauge(name, help, labels, legacy)).readers.append(read)
 
+    def read(self, gauge: str) -> list[tuple[LabelValues, float]]:
+        """A gauge's samples now. One that nothing has declared has none."""
+        return [sample for read in self.gauges[gauge].readers for sample in read()] if gauge in self.gauges else []
+
     def limit_values(self, kind: str, most: int) -> None:
         """Sets how many values of this kind `capped` lets through."""
         self._client_labels.limits[kind] = most

@@ -78,6 +78,7 @@ def _endpoint_row(endpoint: dict[str, Any]) -> list[str]:
         return "" if endpoint.get(name) is None else short_time(endpoint[name])
 
     age, speed = endpoint["metrics_age_seconds"], endpoint.get("speed")
+    silent = ["no KV events"] if endpoint.get("kv_events_live") is False else []
     return [
         endpoint["name"],
         "" if endpoint["address"] == endpoint["name"] else endpoint["address"],
@@ -95,7 +96,7 @@ def _endpoint_row(endpoint: dict[str, Any]) -> list[str]:
         figure("predicted_hit_share", ".0%"),
         f"{speed['relative']:.2f}" if speed else "",
         short_list(endpoint["models"] or [], 3),
-        "; ".join([*_health(endpoint), *endpoint["notes"]]),
+        "; ".join([*_health(endpoint), *endpoint["notes"], *silent]),
     ]
 
 

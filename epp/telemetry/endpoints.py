@@ -17,6 +17,8 @@ SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 """Few, since a pool may have a thousand endpoints."""
 LABELS = ("endpoint_name",)
 
+_PREDICTIONS = ("epp_prefix_expected_tokens_total", "epp_prefix_sent_tokens_total")
+"""A prefix index counts these, where the config has one."""
 _FAILED = {Outcome.SUCCEEDED: False, Outcome.SERVER_ERROR: True, Outcome.FELL_BACK: True}
 """The other outcomes say nothing about the endpoint."""
 
@@ -66,7 +68,8 @@ class _Series:
         self._duration, self._first_token = families.duration[name,], families.first_token[name,]
         self._counters: Counters | None = None
         """As last sampled, if the server counts its cached tokens."""
-        self._predictions = (0.0, 0.0)
+        self._predicted = Ratio()
+        """The prefix index's totals, as last sampled."""
 
     def count(self, outcome: Outcome) -> None:
         self._families.requests[self._name, outcome].value += 1
@@ -95,19 +98,10 @@ class _Series:
         if prompt >= 0 and cached >= 0:  # Otherwise the server has restarted.
             self._add_tokens(cached, prompt)
 
-    def read_predictions(self, metrics: MetricSet) -> None:
-        """Takes in what the prefix index has counted, if the config has one."""
-        predicted, prompt = (
-            self._total(metrics, f"epp_prefix_{name}_tokens_total") for name in ("predicted", "prompt")
-        )
-        before, self._predictions = self._predictions, (predicted, prompt)
-        if prompt > before[1]:
-            self.traffic.predicted_hits.add(predicted - before[0], prompt - before[1])
-
-    def _total(self, metrics: MetricSet, counter: str) -> float:
-        family = metrics.counters.get(counter)
-        count = family.series.get((self._name,)) if family else None
-        return count.value if count else 0.0
+    def read_predictions(self, totals: Ratio) -> None:
+        before, self._predicted = self._predicted, totals
+        if totals.whole > before.whole:
+            self.traffic.predicted_hits.add(totals.part - before.part, totals.whole - before.whole)
 
     def _add_tokens(self, cached: float, prompt: float) -> None:
         self._families.prompt_tokens[self._name,].add(prompt)
@@ -144,10 +138,13 @@ class EndpointMetrics:
 
     def sample(self, elapsed: float) -> None:
         """Ages the recent figures by `elapsed` seconds, and takes in what the servers have counted meanwhile."""
+        counters = self._director.context.metrics.counters
+        expected, sent = (counters[name].series if name in counters else {} for name in _PREDICTIONS)
         for endpoint in self._pool.endpoints:
-            series = self._series[endpoint]
+            series, labels = self._series[endpoint], (endpoint.name,)
             series.traffic.fade(elapsed)
-            series.read_predictions(self._director.context.metrics)
+            if labels in expected and labels in sent:
+                series.read_predictions(Ratio(expected[labels].value, sent[labels].value))
             if endpoint.metrics is not None:
                 series.read_counters(endpoint.metrics.counters)
 

@@ -147,8 +147,7 @@ class Findings:
             yield Finding("picker-overloaded", "", text)
 
     def _busy_share(self) -> float:
-        gauge = self._director.context.metrics.gauges.get("epp_busy_ratio")
-        return max((value for read in gauge.readers for _, value in read()), default=0.0) if gauge else 0.0
+        return max((value for _, value in self._director.context.metrics.read("epp_busy_ratio")), default=0.0)
 
 
 def _is_failing(failures: Ratio) -> bool:

@@ -13,18 +13,21 @@ def describe_pool(telemetry: Telemetry) -> dict[str, Any]:
     director, findings = telemetry.director, telemetry.findings.current()
     pool, queue, speeds = director.pool, director.queue, telemetry.endpoints.speeds()
     endpoints = sorted(pool.endpoints, key=lambda endpoint: endpoint.name)
+    events = dict(director.context.metrics.read("epp_kv_events_live"))
     return {
         "pool": pool.name,
         "namespace": pool.namespace,
         "ready": pool.ready,
         "saturation": director.admission.saturation(),
-        "endpoints": [_describe_endpoint(telemetry, endpoint, speeds.get(endpoint)) for endpoint in endpoints],
+        "endpoints": [_describe_endpoint(telemetry, e, speeds.get(e), events.get((e.name,))) for e in endpoints],
         "queues": None if queue is None else [asdict(band) for band in queue.status()],
         "findings": [finding._asdict() for finding in findings],
     }
 
 
-def _describe_endpoint(telemetry: Telemetry, endpoint: Endpoint, speed: Speed | None) -> dict[str, Any]:
+def _describe_endpoint(
+    telemetry: Telemetry, endpoint: Endpoint, speed: Speed | None, events_live: float | None
+) -> dict[str, Any]:
     director, traffic = telemetry.director, telemetry.endpoints.traffic(endpoint)
     metrics, scraped_at = endpoint.metrics or ServerMetrics(), endpoint.scraped_at
     notes = [director.hooks.optional("Steerer", each, each.describe, endpoint) for each in director.plugins.steerers]
@@ -48,6 +51,7 @@ def _describe_endpoint(telemetry: Telemetry, endpoint: Endpoint, speed: Speed | 
         "error_share": traffic.failures.share,
         "cache_hit_share": traffic.cache_hits.share,
         "predicted_hit_share": traffic.predicted_hits.share,
+        "kv_events_live": None if events_live is None else bool(events_live),
         "speed": speed and asdict(speed),
         "notes": [str(note) for note in notes if note],
     }

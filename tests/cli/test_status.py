@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 import sys
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from epp import ServerMetrics
 from epp.experimental import ModelInfo
 from epp.testing import make_endpoint
-from tests.harness.inprocess import make_director, open_exchange
+from tests.harness.inprocess import make_director, open_exchange, route
 from tests.harness.processes import Process, eventually, free_port
 from tests.harness.telemetry import metrics_port, run_command
 from tests.harness.tools import ROOT
@@ -56,6 +57,27 @@ async def test_the_tables(capsys):
         assert "secret" not in printed
         for exchange in queued:
             director.close(exchange)
+
+
+async def test_predicted_hits_stand_beside_reported_ones_even_with_response_bodies_off(capsys):
+    """The server's prefix caching is off, which only the two figures together show."""
+    clock = [0]
+    director = make_director("plugins: [{type: precise-prefix-cache-scorer}]", 1, now=lambda: clock[0])
+
+    async def row_after(prompts, total):
+        for prompt in prompts:
+            exchange = route(director, {"model": "m", "prompt": prompt * 4096})
+            director.responses.headers(exchange, {":status": "200"}, bodies_on=False)
+            director.close(exchange)
+        totals = {"prompt_tokens_total": total, "prefix_hit_tokens_total": 0}
+        director.pool.record_metrics(director.pool.endpoints[0], ServerMetrics(extra=totals), clock[0])
+        return "".join((await run_command(capsys, "status", "--url", client.base_url))[1].splitlines(True)[2:4])
+
+    async with metrics_port(director) as client:
+        assert "PREDICTED" not in await row_after("", 0)
+        assert re.search(r"CACHE HITS  PREDICTED  NOTES\n.* 0% +75%  no KV events\n", await row_after("aaaa", 4096))
+        clock[0] = 30
+        assert re.search(r" 0% +25%  no KV", await row_after("bcde", 8192)), "the earlier four now count half"
 
 
 async def test_watch_follows_the_pool(tmp_path):

@@ -35,7 +35,7 @@ def counted(director, name, *labels):
 
 
 def gauge(director, name):
-    return dict(sample for read in director.context.metrics.gauges[name].readers for sample in read())
+    return dict(director.context.metrics.read(name))
 
 
 def reload(director, config):

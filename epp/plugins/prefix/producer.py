@@ -150,16 +150,16 @@ class ApproxPrefixCacheProducer(
         return self._mirrors.released_blocks * self._block_tokens
 
     def on_placed(self, request: epp.Request, placement: Placement) -> None:
-        judged, match, lookup = self._front.match(request), self.match(request), self._lookups[request]
+        match, lookup = self.match(request), self._lookups[request]
+        judged = match if self._front is self else self._front.match(request)
         if lookup.source and isinstance(match.held, Holders) and request.result:
             match.held.pin(chain.from_iterable(request.result.picks.values()))
         lookup.source = None
         if placement.stage not in CACHING_STAGES or not lookup.digests or not request.does_inference:
             return
         lease = self._leases[placement] = self._tree.lease(lookup.digests, self._cache(placement.endpoint))
+        self._hits.placed(judged, placement.endpoint, placement.stage is Stage.SERVE and lookup.serving is None)
         if placement.stage is Stage.SERVE:
-            if lookup.serving is None:
-                self._hits.picked(judged, placement.endpoint)
             lookup.serving = lease
             if self._keeps_history and lookup.in_history is None:
                 lookup.in_history = self._mirrors.history.lease(lookup.digests, self._mirrors.history_cache)

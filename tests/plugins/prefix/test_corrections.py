@@ -12,7 +12,7 @@ from epp.testing import make_endpoint
 from tests.harness.inprocess import make_director
 from tests.harness.prefixes import counted, held, serve
 
-TOTALS = [f"epp_prefix_{name}_tokens_total" for name in ("prompt", "predicted", "reported")]
+TOTALS = [f"epp_prefix_{name}_tokens_total" for name in ("prompt", "predicted", "reported", "sent", "expected")]
 
 
 @pytest.fixture
@@ -36,9 +36,9 @@ def test_predicted_and_reported_hits_are_counted_by_endpoint_while_it_is_in_the_
     ask(director, "a", tokens=2000)
     ask(director, "a", cached=1500, tokens=2000)
     serve(director, document("a"), prompt_tokens=2000)
-    assert [counted(director, name, "pod-0") for name in TOTALS] == [4000, 2000, 1500]
+    assert [counted(director, name, "pod-0") for name in TOTALS] == [4000, 2000, 1500, 3072, 2048]
     director.pool.replace([])
-    assert [counted(director, name) for name in TOTALS] == [0, 0, 0]
+    assert [counted(director, name) for name in TOTALS] == [0] * 5
 
 
 @pytest.mark.parametrize(("bytes_per_token", "documents"), [(2, 4), (4, 8), (8, 16)])
@@ -83,7 +83,7 @@ def test_the_capacity_of_a_server_that_reports_none_is_learned(director):
             cache[name] = True
             if len(cache) > 10:
                 del cache[next(iter(cache))]
-        prompt, predicted, reported = (counted(director, name) - was for name, was in zip(TOTALS, before, strict=True))
+        prompt, predicted, reported, *_ = (counted(director, name) - was for name, was in zip(TOTALS, before, strict=True))
         return predicted / prompt, reported / prompt
 
     shares(150)

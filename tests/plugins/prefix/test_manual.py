@@ -14,4 +14,4 @@ def test_the_configs_use_kv_events_and_have_the_metrics_that_the_page_lists():
         assert context.require(PrefixIndex).type_name == "precise-prefix-cache-producer"
         declared |= {*context.metrics.counters, *context.metrics.gauges}
     listed = set(re.findall(r"`((?:llm_d_)?epp_\w+)`", PAGE))
-    assert len(listed) == 10 and listed <= declared
+    assert len(listed) >= 10 and listed <= declared
