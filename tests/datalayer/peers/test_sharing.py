@@ -17,6 +17,7 @@ from epp.datalayer.peers.sharing import Sharing
 from epp.datalayer.peers.store import Store
 from epp.experimental import Shared
 from tests.harness.inprocess import make_director, make_endpoints, open_exchange, route
+from tests.harness.prefixes import held
 from tests.harness.processes import eventually, free_port
 from tests.harness.relay import Relay
 from tests.harness.valkey import Valkey, write_certificate
@@ -63,7 +64,7 @@ class Replica:
         self.sharing.wake()
 
     def gauge(self, name):
-        return sum(value for read in self.director.context.metrics.gauges[name].readers for _, value in read())
+        return sum(value for _, value in self.director.context.metrics.read(name))
 
     def dropped(self, direction):
         return self.director.context.metrics.counters["epp_peer_messages_dropped_total"][direction,].value
@@ -153,6 +154,31 @@ async def test_sequences_and_sessions_survive_the_replacement_of_every_replica(s
     new = await start(server.url, config=config)
     await caught_up(new, await start(server.url, config=config))
     assert call_all(new, starts=False) == homes
+
+
+async def test_what_release_0_1_0_wrote_is_understood(server, start):
+    """Its own bytes: a prompt on the second pod, a session on the third, a sequence on the fourth, and its load."""
+    config = """plugins: [{type: prefix-cache-scorer},
+        {type: session-affinity-filter, parameters: {strategy: session_id}}]"""
+    replica, client, sender = await start(server.url, config=config), server.client(), b"\x82\xa6sender\xa3old"
+    prefix = bytes.fromhex("c418f4f358e6b402a9c6f66128aede816fd94dfd41d73f34f3a4")
+    for plugin, update in {
+        "approx-prefix-cache-producer": b"\xae127.0.1.2:8000" + prefix,
+        "session-affinity-filter": bytes.fromhex("c410ddcb22b511c75a0ad6b9d4d14ff6be13") + b"\xae127.0.1.3:8000",
+        "sequence-affinity": bytes.fromhex("c41057a92bdbef9f0a1170141ae3e1b143c7") + b"\xae127.0.1.4:8000",
+    }.items():
+        client.xadd(f"epp:v1:default/pool:plugin:{plugin}", {"m": sender + b"\xa7updates\x91\x92" + update})
+    for load_there in (2, 3):  # By the second, every stream has been read.
+        counts = sender + b"\xa9in_flight\x81\xae127.0.1.5:8000" + bytes([load_there])
+        client.xadd("epp:v1:default/pool:in-flight", {"m": counts})
+        await eventually(lambda expected=load_there: replica.in_flight == expected)
+
+    assert held(replica.director, {"model": "m", "prompt": "word " * 120}) == [0, 1, *[0] * 6]
+    step = {"parameters": {"sequence_id": 7}, "inputs": [{"name": "x", "datatype": "INT32", "shape": [1], "data": [1]}]}
+    for _ in range(3):
+        assert route(replica.director, headers={"x-session-id": "s"}).response.endpoint.address == "127.0.1.3:8000"
+        assert route(replica.director, step, "/v2/models/m/infer").response.endpoint.address == "127.0.1.4:8000"
+    assert replica.dropped("in") == 0
 
 
 async def test_counts_add_up_and_are_never_echoed(server, start):
