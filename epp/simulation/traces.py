@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import json
+import logging
 import math
 import re
 import zlib
@@ -15,6 +16,8 @@ from typing import TypeVar
 from epp.api.errors import SetupError
 from epp.simulation import trace_values
 from epp.simulation.workloads import BLOCK_TOKENS, Arrival
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Row = tuple[int, Mapping[str, object]]
@@ -166,9 +169,20 @@ def _mooncake(rows: list[Row], block_tokens: int) -> list[Arrival]:
 
 def _with_senders(arrivals: list[Arrival], rows: list[Row]) -> list[Arrival]:
     """Adds each request's session, priority and tenant. A turn with no time is put after the one before it."""
-    sessions, tenants = (_column(rows, name, trace_values.name, "") for name in ("session_id", "tenant"))
-    delays = _column(rows, "delay", trace_values.delay, 0.0)
-    priorities = _column(rows, "priority", trace_values.priority, 0)
+    all_timed = not any(math.isnan(arrival.at) for arrival in arrivals)
+
+    def column(name: str, parse: Callable[[object], T], default: T) -> list[T]:
+        """A trace that has every time can be played without the column, which may be another tool's of that name."""
+        try:
+            return _column(rows, name, parse, default)
+        except _BadLine as error:
+            if not all_timed:
+                raise
+            log.warning("the trace's %s column is ignored, because of line %s", name, error)
+            return [default] * len(rows)
+
+    sessions, tenants = (column(name, trace_values.name, "") for name in ("session_id", "tenant"))
+    delays, priorities = column("delay", trace_values.delay, 0.0), column("priority", trace_values.priority, 0)
     latest: dict[str, float] = {}
     completed = []
     for n, arrival in enumerate(arrivals):

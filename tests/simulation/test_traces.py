@@ -131,13 +131,19 @@ def test_sessions_priorities_and_tenants_are_read(read, text):
         ('"delay": 5', ":1: timestamp is missing"),
         ('"session_id": "a", "delay": -5', "delay is '-5': it is below 0"),
         ('"session_id": "a", "delay": "1.500"', "thousands or decimals"),
-        ('"timestamp": 0, "priority": "high"', "priority is 'high'"),
-        ('"timestamp": 0, "tenant": ["a"]', "not a name"),
+        ('"session_id": "a", "priority": "high"', "priority is 'high'"),
+        ('"session_id": "a", "tenant": ["a"]', "not a name"),
     ],
 )
 def test_a_bad_sender_is_named(read, fields, message):
     with pytest.raises(SetupError, match=message):
         read(f'{{"input_length": 9, "output_length": 1, {fields}}}')
+
+
+@pytest.mark.parametrize("foreign", [{"priority": "high"}, {"delay": "2s"}, {"tenant": {"id": 1}}, {"session_id": []}])
+def test_a_timed_trace_opens_as_in_release_0_1_0_whatever_its_other_columns_hold(read, caplog, foreign):
+    assert read("".join(json.dumps(row | foreign) + "\n" for row in ROWS)) == MOONCAKE_ARRIVALS
+    assert f"the trace's {next(iter(foreign))} column is ignored, because of line 1" in caplog.text
 
 
 RECORDED = """{"format":"epp-trace","version":1,"block_size":16}
