@@ -8,8 +8,8 @@ from operator import add
 from typing import Generic, TypeVar
 
 from epp.api.client_labels import MAX_VALUE_LENGTH as MAX_VALUE_LENGTH
+from epp.api.client_labels import MAX_VALUES, ClientLabels
 from epp.api.client_labels import OVERFLOW as OVERFLOW
-from epp.api.client_labels import ClientLabels
 
 MAX_SERIES = 5000
 
@@ -129,6 +129,10 @@ class MetricSet:
     def limit_values(self, kind: str, most: int) -> None:
         """Sets how many values of this kind `capped` lets through."""
         self._client_labels.limits[kind] = most
+
+    def limit_of(self, kind: str) -> int:
+        """How many values of this kind the metrics may name."""
+        return self._client_labels.limits.get(kind, MAX_VALUES)
 
     def capped(self, kind: str, value: str) -> str:
         """A label value that a client chose, such as a `model` or a `tenant`, or `other` once there are too many."""

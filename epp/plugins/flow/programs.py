@@ -14,7 +14,7 @@ from epp.plugins.scaling import min_max
 
 _OUTPUT_TOKEN_WEIGHT = 2
 _MOST_PROGRAMS = 20_000
-_MOST_PUBLISHED = 1000
+_MOST_COMPARED = 1000
 _LONGEST_ID = 200
 
 
@@ -128,9 +128,10 @@ class ProgramAwareFairness(FairnessPolicy, epp.PreRequest, epp.ResponseComplete)
                 del programs[tenant]
 
     def _published(self) -> Iterator[tuple[str, _Program]]:
-        return itertools.islice(reversed(self._programs.items()), _MOST_PUBLISHED)
+        """The latest, as many as `--fairness-id-metric-label-limit` lets the metrics name."""
+        return itertools.islice(reversed(self._programs.items()), self.context.metrics.limit_of("tenant"))
 
     def _jains_index(self) -> float:
-        waits = [program.mean_wait for _, program in self._published()]
+        waits = [program.mean_wait for program in itertools.islice(reversed(self._programs.values()), _MOST_COMPARED)]
         squares = sum(wait * wait for wait in waits)
         return sum(waits) ** 2 / (len(waits) * squares) if squares else 1.0

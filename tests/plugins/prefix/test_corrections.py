@@ -83,7 +83,9 @@ def test_the_capacity_of_a_server_that_reports_none_is_learned(director):
             cache[name] = True
             if len(cache) > 10:
                 del cache[next(iter(cache))]
-        prompt, predicted, reported, *_ = (counted(director, name) - was for name, was in zip(TOTALS, before, strict=True))
+        prompt, predicted, reported, *_ = (
+            counted(director, name) - was for name, was in zip(TOTALS, before, strict=True)
+        )
         return predicted / prompt, reported / prompt
 
     shares(150)

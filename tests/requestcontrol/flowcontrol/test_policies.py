@@ -102,6 +102,16 @@ async def test_charges_halve_and_idle_tenants_are_forgotten():
     assert {each.labels["program_id"] for each in rig.page().series(f"{name}attained_service_tokens")} == {"c", "d"}
 
 
+@pytest.mark.parametrize(("limit", "named"), [(0, set()), (1, {"b"})])
+@in_virtual_time
+async def test_no_more_programs_are_named_than_the_limit_on_tenant_labels_allows(limit, named):
+    rig = by_tokens()
+    rig.director.context.metrics.limit_values("tenant", limit)
+    await serve(rig, "a0", 1, 1)
+    await serve(rig, "b0", 1, 1)
+    assert {each.labels["program_id"] for each in rig.page().samples if "program_id" in each.labels} == named
+
+
 @in_virtual_time
 async def test_a_client_that_leaves_before_the_usage_is_charged_an_estimate():
     rig = by_tokens(lasHalfLifeSeconds=0)
