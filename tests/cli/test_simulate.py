@@ -135,3 +135,9 @@ def test_what_is_not_modelled_is_said_beside_the_figures(simulate, tmp_path, fla
     assert " * " in table.splitlines()[3] and gap in table
     _, output, errors = simulate("no-prefix", "--limit=5", "--json", *flags)
     assert gap in errors and gap in "".join(json.loads(output)[0]["not_modelled"])
+
+
+def test_the_named_policies_are_modelled_in_full(simulate):
+    assert not [
+        gap for row in json.loads(simulate("no-prefix", "--limit=2", "--json")[1]) for gap in row["not_modelled"]
+    ]
