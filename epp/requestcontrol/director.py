@@ -128,6 +128,7 @@ class Director:
         if exchange.plugins.needs_usage and parser is not None and request.does_inference:
             hooks, ask_for_usage = exchange.pipeline.hooks, later_hook(parser, Parser.ask_for_usage)
             exchange.usage_filter = hooks.required("RequestParsing", parser, ask_for_usage, request)
+            exchange.pipeline.apply_edits(parser, request)
             request.remove_header("accept-encoding")  # Usage cannot be read in a compressed answer.
 
     def dispatch(self, exchange: Exchange) -> asyncio.Task[None] | None:

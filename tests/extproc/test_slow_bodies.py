@@ -11,10 +11,12 @@ from epp.api import pausing
 from epp.api.limits import Limits
 from epp.experimental import give_way
 from epp.extproc.processor import Processor
+from epp.plugins.parsers import compression
 from tests.harness import oip
 from tests.harness.gateway import DUPLEX, Call, Mode
 from tests.harness.inprocess import make_director
 from tests.harness.processes import eventually
+from tests.plugins.parsers.test_stream_usage import CONFIG as NEEDS_USAGE
 
 SLOW = b'{"prompt": "hi"%b}' % (b', "a": 1' * 16_000)
 STREAM = f"/{oip.SERVICE}/ModelStreamInfer"
@@ -38,6 +40,31 @@ async def test_a_later_request_overtakes_it(mode):
     assert quick.destination and not slow.destination
     await eventually(lambda: slow.destination)
     assert picker.budget.used == 0 and (mode != DUPLEX or slow.body("request_body") == SLOW)
+
+
+@pytest.mark.parametrize(
+    ("config", "added"),
+    [
+        ("requestHandler: {propagatePriority: true}", b'"priority":0,'),
+        (NEEDS_USAGE, b'"stream_options":{"include_usage": true},'),
+    ],
+    ids=["priority", "usage"],
+)
+async def test_a_field_that_the_picker_adds_is_written_with_pauses(config, added, monkeypatch):
+    picker, body = Processor(make_director(config)), b'{"stream": true, "prompt": "%b"}' % (b"a" * 2_000_000)
+    steps_a_round = [0]
+
+    def counting(steps, inflated_bytes=0):
+        steps_a_round[-1] += steps
+        give_way(steps, inflated_bytes)
+
+    monkeypatch.setattr(compression, "give_way", counting)
+    call = Call(picker).request(gzip.compress(body), {"content-encoding": "gzip"})
+    while not (call.destination or call.refusal):
+        steps_a_round.append(0)
+        await asyncio.sleep(0)
+    assert gzip.decompress(call.body("request_body")) == b"{" + added + body[1:]
+    assert max(steps_a_round) <= 3 * pausing.STEPS_A_TURN
 
 
 async def test_many_take_one_turn_a_round_between_them_and_none_waits_for_a_longer_one():

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from urllib.parse import unquote
 
 import epp
-from epp.experimental import Parser, ResponseFilter
+from epp.experimental import Limits, Parser, ResponseFilter
 from epp.plugins.parsers import compression, rawjson, values
 from epp.plugins.parsers.prompts import Layout, read_prompt
 from epp.plugins.parsers.responses import ON_ID, IdReader, NameRestorer, UsageReader
@@ -18,7 +18,6 @@ MAX_SETTING_BYTES = 65_536
 
 _LEGIBLE_CODINGS = ("", "identity", *compression.CODINGS)
 _TRUE = ("true", "1", "1.0", "yes", "on", "t", "y")
-"""As servers built on pydantic read it."""
 _MAX_CHOICES = 1024
 _GENERATING = ("completion", "chat", "response", "generate")
 
@@ -69,7 +68,7 @@ class JsonApiParser(Parser):
         request.model = _text(request, "model")
         if "cache_salt" in fields:
             request.cache_salt = _text(request, "cache_salt")
-        request.stream = "stream" in fields and str(_scalar(request, "stream")).lower() in _TRUE
+        request.stream = "stream" in fields and is_true(_scalar(request, "stream"))
         for name in route.limit_fields:
             if name in fields and not request.max_tokens and (limit := token_limit(_scalar(request, name))) is not None:
                 request.max_tokens = limit
@@ -86,11 +85,7 @@ class JsonApiParser(Parser):
             self.set_field(request, "model", name)
 
     def set_field(self, request: epp.Request, name: str, value: Any) -> None:
-        if not request.raw_fields:
-            raise ValueError("the body is not JSON that the picker can read, so it has no fields to set")
-        plain = self._plain(request)
-        spliced = rawjson.set_field(plain, name, value)
-        request.body = spliced if plain is request.body else compression.compress_like(request.body, spliced)
+        request.body = body_with_field(request, name, value, self.context.limits)
 
     def response_filter(self, request: epp.Request, response: epp.Response) -> ResponseFilter | None:
         usage = UsageReader(response)
@@ -100,7 +95,7 @@ class JsonApiParser(Parser):
 
     def _read_fields(self, request: epp.Request, route: Route) -> dict[str, Any]:
         """Fills in `raw_fields`, and returns the conversation's fields that could be decoded on the way."""
-        body, max_depth = self._plain(request), self.context.limits.json_depth
+        body, max_depth = plain_body(request, self.context.limits.inflated_bytes), self.context.limits.json_depth
         fields = rawjson.read_fields(body, max_depth)
         conversation = [name for name, lay_out in route.layout.items() if lay_out and max_depth > values.SHALLOW_LEVELS]
         built = values.build_shallow(body, fields, conversation)
@@ -108,14 +103,30 @@ class JsonApiParser(Parser):
         request.raw_fields = fields
         return built
 
-    def _plain(self, request: epp.Request) -> bytes:
-        if compression.is_compressed(request.body, request.headers.get("content-encoding", "")):
-            return compression.inflate(request.body, self.context.limits.inflated_bytes)
-        return request.body
-
     def _find_suffix(self, path: str) -> str:
         """Python's `$` matches before a last newline, so FastAPI serves `/v1/completions%0A`."""
         return next(filter(unquote(path).rstrip("/\n").endswith, self.routes), "")
+
+
+def plain_body(request: epp.Request, limit: int) -> bytes:
+    """The very same object, unless it is compressed."""
+    if compression.is_compressed(request.body, request.headers.get("content-encoding", "")):
+        return compression.inflate(request.body, limit)
+    return request.body
+
+
+def body_with_field(request: epp.Request, name: str, value: Any, limits: Limits) -> bytes:
+    """Unlike `Request.set_field` it gives way, and so does the parsing of a body that a validator has replaced."""
+    if not request.raw_fields:
+        raise ValueError("the body is not JSON that the picker can read, so it has no fields to set")
+    plain = plain_body(request, limits.inflated_bytes)
+    spliced = rawjson.set_field(plain, name, value)
+    return spliced if plain is request.body else compression.compress_like(request.body, spliced)
+
+
+def is_true(value: object) -> bool:
+    """As servers built on pydantic read it."""
+    return str(value).lower() in _TRUE
 
 
 def token_limit(value: object) -> int | None:

@@ -7,7 +7,7 @@ from typing import ClassVar
 import epp
 from epp.experimental import ResponseFilter
 from epp.plugins.parsers import rawjson
-from epp.plugins.parsers.json_api import JsonApiParser, Route, is_wide_json
+from epp.plugins.parsers.json_api import JsonApiParser, Route, is_wide_json, plain_body
 from epp.plugins.parsers.stream_usage import ask_for_stream_usage
 from epp.plugins.parsers.transcript import Transcript
 
@@ -48,8 +48,9 @@ class OpenAiParser(JsonApiParser):
 
     def _invoked(self, request: epp.Request) -> Route | None:
         """vLLM and SGLang serve SageMaker's one route by what the body has. Other servers take anything there."""
+        limits = self.context.limits
         try:
-            fields = rawjson.read_fields(self._plain(request), self.context.limits.json_depth)
+            fields = rawjson.read_fields(plain_body(request, limits.inflated_bytes), limits.json_depth)
         except rawjson.NotJson:
             if is_wide_json(request.body):
                 raise
@@ -58,4 +59,6 @@ class OpenAiParser(JsonApiParser):
 
     def ask_for_usage(self, request: epp.Request) -> ResponseFilter | None:
         """Only completions and chat leave usage out of a stream."""
-        return ask_for_stream_usage(request) if request.operation in ("completion", "chat") else None
+        if request.stream and request.operation in ("completion", "chat"):
+            return ask_for_stream_usage(request, self.context.limits)
+        return None

@@ -3,24 +3,24 @@
 import re
 
 import epp
+from epp.experimental import Limits
+from epp.plugins.parsers.json_api import MAX_SETTING_BYTES, body_with_field, is_true
 
 _EVENT = re.compile(rb".*?\r?\n\r?\n", re.DOTALL)
 # Inside a JSON string the quotes would be escaped, so generated text cannot match.
 _NO_CHOICES = re.compile(rb'"choices"\s*:\s*\[\s*\]')
 _USAGE = re.compile(rb'"usage"\s*:\s*\{')
 _LONGEST_USAGE_EVENT = 8192
-_TRUE = ("true", "1", "1.0", "t", "y", "yes", "on")
-"""Servers built on pydantic take all of these, so a client could stream without the literal `true`."""
 
 
-def ask_for_stream_usage(request: epp.Request) -> "UsageHider | None":
-    if str(request.field("stream")).lower() not in _TRUE:
-        return None
+def ask_for_stream_usage(request: epp.Request, limits: Limits) -> "UsageHider | None":
+    if len(request.raw_fields.get("stream_options", b"")) > MAX_SETTING_BYTES:
+        raise epp.Reject(f"the field 'stream_options' is longer than {MAX_SETTING_BYTES} bytes")
     options = request.field("stream_options")
     options = options if isinstance(options, dict) else {}
-    if str(options.get("include_usage")).lower() in _TRUE:
+    if is_true(options.get("include_usage")):
         return None
-    request.set_field("stream_options", options | {"include_usage": True})
+    request.body = body_with_field(request, "stream_options", options | {"include_usage": True}, limits)
     return UsageHider()
 
 

@@ -10,8 +10,8 @@ from itertools import islice
 import epp
 from epp.experimental import Health, Limits
 from epp.plugins.models.holders import allowed_for
-from epp.plugins.parsers import compression
 from epp.plugins.parsers.grpc_messages import open_message
+from epp.plugins.parsers.json_api import plain_body
 from epp.plugins.responder.calls import Caller, Reply
 
 Question = Callable[[epp.Endpoint], Awaitable[Reply]]
@@ -57,9 +57,7 @@ class Survey:
         if request.is_grpc:
             data, start = open_message(request, Limits(inflated_bytes=_SMALL_BYTES))
             return data[start:]
-        if compression.is_compressed(request.body, request.headers.get("content-encoding", "")):
-            return compression.inflate(request.body, _SMALL_BYTES)
-        return request.body
+        return plain_body(request, _SMALL_BYTES)
 
     def small_body(self) -> bytes:
         """The same, for a call that carries no files."""
