@@ -33,6 +33,8 @@ _STEPS_PER_UNIT = 128
 _REPLAYED_BYTES_A_TURN = 16_384
 _BYTES_PER_REPLAY = 512
 """What a message costs to replay however small it is."""
+_REPLACED = b"replaced"
+"""Stands for a body as it came, once it has been edited: the budget covers one of the two."""
 
 Step = Callable[[], None]
 
@@ -151,7 +153,10 @@ class Inbound:
         if waiting is None:
             self._send_destination()
         else:
-            self.body.upload.claim.add(len(self._exchange.request.prompt))  # It is a copy, and waits with the body.
+            request = self._exchange.request
+            self.body.upload.claim.add(len(request.prompt))  # It is a copy, and waits with the body.
+            if self._first_unit is not None and self._first_unit is not request.body:
+                self._first_unit = _REPLACED
             self._pause()
             waiting.add_done_callback(self._after_waiting)
 

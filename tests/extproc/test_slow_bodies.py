@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import tracemalloc
 
 import pytest
 
@@ -14,7 +15,7 @@ from epp.extproc.processor import Processor
 from epp.plugins.parsers import compression
 from tests.harness import oip
 from tests.harness.gateway import DUPLEX, Call, Mode
-from tests.harness.inprocess import make_director
+from tests.harness.inprocess import make_director, make_endpoints
 from tests.harness.processes import eventually
 from tests.plugins.parsers.test_stream_usage import CONFIG as NEEDS_USAGE
 
@@ -65,6 +66,21 @@ async def test_a_field_that_the_picker_adds_is_written_with_pauses(config, added
         await asyncio.sleep(0)
     assert gzip.decompress(call.body("request_body")) == b"{" + added + body[1:]
     assert max(steps_a_round) <= 3 * pausing.STEPS_A_TURN
+
+
+async def test_a_queued_request_holds_its_edited_body_and_not_the_original_too():
+    director = make_director("{featureGates: [flowControl], requestHandler: {propagatePriority: true}}", 0)
+    body = b'{"prompt": "a", "unread": "%b"}' % (b"a" * 1_000_000)
+    tracemalloc.start()
+    try:
+        call = Call(Processor(director), Mode.BUFFERED).request(body)
+        await eventually(lambda: call.stream._exchange.waiting is not None)
+        assert tracemalloc.get_traced_memory()[0] < 1.7 * len(body)
+    finally:
+        tracemalloc.stop()
+    director.pool.replace(make_endpoints(1))
+    await eventually(lambda: call.destination)
+    assert call.replies[-1].request_body.response.body_mutation.body == b'{"priority":0,' + body[1:]
 
 
 async def test_many_take_one_turn_a_round_between_them_and_none_waits_for_a_longer_one():
