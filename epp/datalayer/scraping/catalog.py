@@ -18,6 +18,7 @@ DETAIL_SECONDS = 10.0
 """How long a model's signature and batching are trusted: a reload may change them."""
 DETAILS_PER_READ = 16
 MAX_TORCHSERVE_MODELS = 1000
+_BLANK = ModelInfo()
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +91,13 @@ class Repository:
         for entry in index:
             if entry.state == "READY":
                 held[entry.name] = held.get(entry.name, frozenset()).union([entry.version] if entry.version else [])
-        self._details = {name: known for name, known in self._details.items() if known[1].versions == held.get(name)}
+        listed = self.link.endpoint.models or {}
+        self._details = {
+            name: (due_at, info)
+            for name, (due_at, info) in self._details.items()
+            # A load through the picker leaves a blank entry, and may have changed the signature.
+            if info.versions == held.get(name) and (listed.get(name) != _BLANK or info == _BLANK)
+        }
         await self._refresh_details(port, held)
         return Catalog(
             {

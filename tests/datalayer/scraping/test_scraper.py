@@ -328,6 +328,20 @@ async def test_details_are_read_once_in_a_while_and_a_few_at_a_time(site, monkey
     assert (len(endpoint.models), server.hits["/v2/models/m39"]) == (40, 1)
 
 
+async def test_a_model_that_is_loaded_again_does_not_get_its_old_signature_back(site, monkeypatch):
+    def taking(name):
+        return {"inputs": [{"name": name, "datatype": "FP32", "shape": [1]}]}
+
+    server = await site({"/metrics": TRITON_PAGE, INDEX: [ready("m")], "/v2/models/m": taking("old")})
+    endpoint = server.endpoint()
+    monkeypatch.setattr(catalog, "DETAIL_SECONDS", 600)
+    async with scraping([endpoint], QUICK_LISTS) as scraper:
+        await eventually(lambda: endpoint.models and endpoint.models["m"].inputs)
+        server.pages["/v2/models/m"] = taking("new")
+        scraper.pool.report_models(endpoint, {"m": ModelInfo()}, frozenset())
+        assert (await eventually(lambda: endpoint.models["m"].inputs))[0].name == "new"
+
+
 async def test_another_engine_that_takes_over_a_torchserves_address_is_read(site):
     server = await site({"/metrics": 'ts_inference_requests_total{model_name="m"} 1\n'})
     endpoint = server.endpoint()
