@@ -19,7 +19,7 @@ MAX_SETTING_BYTES = 65_536
 _LEGIBLE_CODINGS = ("", "identity", *compression.CODINGS)
 _TRUE = ("true", "1", "1.0", "yes", "on", "t", "y")
 _MAX_CHOICES = 1024
-_GENERATING = ("completion", "chat", "response", "generate")
+GENERATING = ("completion", "chat", "response", "generate")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +50,7 @@ class JsonApiParser(Parser):
     def _parse(self, request: epp.Request, route: Route) -> None:
         request.protocol, request.operation = self.protocol, route.operation
         request.does_inference = route.does_inference
-        request.generates_text = route.does_inference and route.operation in _GENERATING
+        request.generates_text = route.does_inference and route.operation in GENERATING
         if not request.body and not route.needs_one_of:
             return
         try:

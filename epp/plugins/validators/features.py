@@ -5,6 +5,7 @@ from typing import Literal
 
 import epp
 from epp.plugins.parsers import rawjson
+from epp.plugins.parsers.json_api import is_true
 from epp.plugins.parsers.oip.payload import PAYLOAD
 
 Feature = Literal["structured-output", "seed", "prompt-logprobs"]
@@ -32,7 +33,7 @@ def _seed(request: epp.Request) -> bool:
 
 
 def _prompt_logprobs(request: epp.Request) -> bool:
-    echoed = _value(request, "echo") == b"true" and _value(request, "logprobs") not in (*_UNSET, b"false")
+    echoed = is_true(_text(_value(request, "echo"))) and _value(request, "logprobs") not in (*_UNSET, b"false")
     return echoed or _has_any(request, ("prompt_logprobs",))
 
 

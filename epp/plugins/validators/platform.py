@@ -9,9 +9,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 import epp
 from epp.experimental import LabelSelector, Screener, Steerer
 from epp.plugins.models.holders import possible_holders
+from epp.plugins.parsers.json_api import GENERATING
 from epp.plugins.validators.features import USES, Feature
-
-_GENERATING = ("completion", "chat", "response", "generate")
 
 
 class Shape(epp.Params):
@@ -126,7 +125,7 @@ def _is_unreadable(request: epp.Request) -> bool:
 
 def _output_tokens(request: epp.Request) -> int:
     """With no limit given, servers generate what there is room for, which must be something."""
-    return int(request.operation in _GENERATING) if request.max_tokens is None else request.max_tokens
+    return int(request.operation in GENERATING) if request.max_tokens is None else request.max_tokens
 
 
 def _is_bound(endpoint: epp.Endpoint, faults: Sequence[_Fault]) -> bool:
