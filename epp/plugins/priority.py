@@ -1,10 +1,11 @@
 """Hands a request's priority on to the engine's own scheduler."""
 
 import epp
+from epp.experimental import RequestHeaders
 from epp.plugins.parsers.json_api import body_with_field
 
 
-class PriorityPropagator(epp.Validator, epp.PreRequest):
+class PriorityPropagator(RequestHeaders, epp.PreRequest):
     """Writes the request's priority to the body's `priority`, in place of the client's own.
 
     `requestHandler.propagatePriority` adds it. The number is negated, as vLLM runs the lowest first, except for SGLang.
@@ -16,7 +17,7 @@ class PriorityPropagator(epp.Validator, epp.PreRequest):
     _highest_first = False
     """Of the engine that was picked last."""
 
-    def validate(self, request: epp.Request) -> None:
+    def on_request(self, request: epp.Request) -> None:
         """A pick cannot pause for a slow body, so the number is written here, and only corrected afterwards."""
         if (number := self._number_to_write(request)) is not None:
             request.body = body_with_field(request, "priority", number, self.context.limits)

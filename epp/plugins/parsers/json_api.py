@@ -116,7 +116,7 @@ def plain_body(request: epp.Request, limit: int) -> bytes:
 
 
 def body_with_field(request: epp.Request, name: str, value: Any, limits: Limits) -> bytes:
-    """Unlike `Request.set_field` it gives way, and so does the parsing of a body that a validator has replaced."""
+    """Unlike `Request.set_field` it gives way, and so does the parsing of a body that an early hook has replaced."""
     if not request.raw_fields:
         raise ValueError("the body is not JSON that the picker can read, so it has no fields to set")
     plain = plain_body(request, limits.inflated_bytes)
