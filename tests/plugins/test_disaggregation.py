@@ -82,8 +82,11 @@ def test_a_stage_runs_only_with_a_decider_or_prefill_first():
     assert list(route(disaggregated(first)).response.result.picks) == ["prefill", "decode"]
 
 
-def test_no_prefill_pod_means_decode_only_and_no_decode_pod_is_503():
+def test_no_prefill_pod_means_decode_only_and_no_decode_pod_is_503(caplog):
+    route(disaggregated(ALWAYS))
+    assert not caplog.text
     exchange = route(disaggregated(ALWAYS, ["decode"]), headers={"x-prefiller-host-port": "127.6.6.6:80"})
+    assert "decode pods do its work" in caplog.text
     assert "x-prefiller-host-port" not in exchange.request.headers
     with pytest.raises(epp.Reject) as refusal:
         route(disaggregated(ALWAYS, ["prefill"]))
