@@ -1,4 +1,5 @@
 import gzip
+import itertools
 
 import pytest
 
@@ -167,10 +168,11 @@ TOO_LONG = b'{"prompt": [1], "messages": [], "max_tokens": 9999}'
         ("/v1/chat/completions", {"messages": USER, "max_completion_tokens": None, "max_tokens": 999}, {}),
         ("/v1/chat/completions/batch", {"messages": [USER], "max_tokens": 999}, {}),
         ("/completion", {"prompt": "a", "n_predict": 999}, {}),
+        ("/infill", {"input_prefix": "a", "n_predict": 999}, {}),
         ("/v1/completions", {"prompt": "a", "max_tokens": 1, "n_predict": 999}, {}),
         ("/v1/completions", {"prompt": "a", "max_tokens": 999, "n_predict": 1}, {}),
     ],
-    ids=range(20),
+    ids=itertools.count(),
 )
 def test_no_spelling_that_a_server_takes_walks_round_a_validator(path, body, headers):
     config = "plugins: [{type: platform-limits, parameters: {groups: [{maxContext: 128}]}}]"

@@ -12,22 +12,28 @@ from epp.plugins.parsers.splicing import splice
 _OPERATIONS = {
     "/audio/transcriptions": "transcription",
     "/audio/translations": "translation",
+    "/generative_scoring": "score",
+    "/responses/compact": "compaction",
     "/audio/speech": "speech",
     "/images/variations": "image",
     "/images/edits": "image",
     "/v1/videos": "video",
+    "/v1/decisions": "decision",
     "/moderations": "moderation",
     "/reranking": "rerank",
     "/rerank": "rerank",
+    "/embedding": "embedding",
     "/v2/embed": "embedding",
     "/classify": "classify",
     "/pooling": "pooling",
+    "/infill": "infill",
     "/score": "score",
 }
 _LIGHT_OPERATIONS = {
     "/responses/input_tokens": "count-tokens",
     "/v1/unload_lora_adapter": "adapter-unload",
     "/v1/load_lora_adapter": "adapter-load",
+    "/apply-template": "render",
     "/detokenize": "detokenize",
     "/tokenize": "tokenize",
 }

@@ -19,7 +19,13 @@ _CHAT = Route("chat", _CHAT_LAYOUT, needs_one_of=("messages",), limit_fields=_CH
 _COMPLETION = Route("completion", {"prompt": None}, needs_one_of=("prompt", "prompt_embeds"))
 _EMBEDDING = Route("embedding", _EMBEDDING_LAYOUT, ("input", "messages", "content", "prompt"))
 _BY_BODY = Route("", {})
-_INVOKED = {"messages": _CHAT, "prompt": _COMPLETION, "prompt_embeds": _COMPLETION, "input": _EMBEDDING}
+_INVOKED = {
+    "messages": _CHAT,
+    "prompt": _COMPLETION,
+    "prompt_embeds": _COMPLETION,
+    "input": _EMBEDDING,
+    "model": Route("score", {}, limit_fields=()),  # Or a rerank.
+}
 
 
 class OpenAiParser(JsonApiParser):

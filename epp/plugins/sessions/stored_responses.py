@@ -13,7 +13,7 @@ from epp.plugins.parsers.responses import ON_ID
 from epp.plugins.pins import Pins
 
 _BY_ID = re.compile(r"/(?:responses|conversations)/(?!input_tokens$|compact$)([^/]+)(?:/cancel|/(?:input_)?items.*)?$")
-_STORING = ("response", "conversation")
+_STORING = ("response", "conversation", "compaction")
 _MAX_ID_BYTES = 2048
 
 

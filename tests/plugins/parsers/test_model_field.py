@@ -13,20 +13,15 @@ from tests.harness.inprocess import make_director, make_endpoints, route
 SOUND = bytes(range(256)) * 2000 + b'\r\nContent-Disposition: form-data; name="model"\r\n\r\ndecoy'
 FORM_PATHS = ["/v1/audio/transcriptions", "/v1/audio/translations", "/v1/images/edits"]
 JSON_PATHS = [
-    "/v1/audio/speech",
-    "/rerank",
-    "/v1/rerank",
-    "/v2/rerank",
-    "/score",
-    "/tokenize",
-    "/detokenize",
-    "/pooling",
+    *("/v1/audio/speech", "/rerank", "/v1/rerank", "/v2/rerank", "/score", "/tokenize", "/detokenize", "/pooling"),
+    *("/generative_scoring", "/v1/decisions", "/v1/responses/compact", "/invocations"),
+    *("/infill", "/embedding", "/apply-template"),
 ]
 
 
 @pytest.fixture
 def director():
-    endpoints, objectives = make_endpoints(3, models={"other": ModelInfo()}), Objectives()
+    endpoints, objectives = make_endpoints(3, engine="vllm", models={"other": ModelInfo()}), Objectives()
     endpoints[1].models = {"hörer": ModelInfo()}
     objectives.replace_rules([RewriteRule("rule", ("alias",), ("hörer",), (1,))])
     return make_director(endpoints=endpoints, objectives=objectives)
