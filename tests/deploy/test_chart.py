@@ -5,6 +5,7 @@ import base64
 import contextlib
 import hashlib
 import json
+import re
 import resource
 import sys
 
@@ -122,6 +123,22 @@ def test_the_kind_example_passes_a_strict_dry_run(gateway_crds, namespace):
         release = render(values, more, namespace=namespace.name)
         check_on_the_server(namespace, release.objects)
     assert "Deployment" not in release.kinds
+
+
+def test_getting_started_installs_what_its_later_commands_name(namespace):
+    page = (ROOT / "docs/getting-started.md").read_text().replace("\\\n", "")
+    (servers,) = Release((ROOT / re.search(r"kubectl apply -f (\S+)", page)[1]).read_text()).objects
+    namespace.apply(servers, dry_run=True)
+    name, chart, *flags = re.search(r"helm install (.*)", page)[1].split()
+    release = Release(helm("template", name, ROOT / chart, f"--namespace={namespace.name}", *flags))
+    check_on_the_server(namespace, release.objects)
+
+    ((key, value),) = servers["spec"]["template"]["metadata"]["labels"].items()
+    assert any(f"--endpoint-selector={key}={value}" in each["args"] for each in release.pod["spec"]["containers"])
+    service, port = re.search(r"port-forward service/(\S+) \d+:(\d+)", page).groups()
+    assert release.find("Service", service)["spec"]["ports"][0]["port"] == int(port)
+    release.find("Deployment", re.search(r"port-forward deployment/(\S+)", page)[1])
+    release.find("ServiceAccount", re.search(r"create token ([\w-]+)", page)[1])
 
 
 def test_an_upgrade_keeps_the_generated_password(namespace):
