@@ -45,6 +45,12 @@ def test_the_operating_pages_config_routes():
     assert route(make_director(config)).response
 
 
+@pytest.mark.parametrize("page", ["routing.md", "disaggregation.md", "admission.md", "one-server.md"])
+def test_a_guides_configs_load(page):
+    configs = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert configs and all(make_director(config) for config in configs)
+
+
 def test_the_architecture_pages_entry_points_exist():
     rows = re.findall(r"^\| `(\w+)` \|.*\| `([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
     assert {package for package, _ in rows} == {path.parent.name for path in ROOT.glob("epp/*/__init__.py")}

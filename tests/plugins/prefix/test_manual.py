@@ -9,7 +9,9 @@ PAGE = (ROOT / "docs/prefix-caches.md").read_text()
 
 def test_the_configs_use_kv_events_and_have_the_metrics_that_the_page_lists():
     declared = set()
-    for config in re.findall(r"^```yaml\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE):
+    *configs, burst = re.findall(r"^```yaml\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
+    make_director(burst)
+    for config in configs:
         context = make_director(config).context
         assert context.require(PrefixIndex).type_name == "precise-prefix-cache-producer"
         declared |= {*context.metrics.counters, *context.metrics.gauges}
