@@ -33,7 +33,8 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_table_of_limits_has_every_limit_and_its_default():
-    rows = dict(re.findall(r"^\| `(--[\w-]+)` \| ([^|]+) \|", (ROOT / "docs/operating.md").read_text(), re.MULTILINE))
+    section = (ROOT / "docs/operating.md").read_text().partition("\n## Limits\n")[2].partition("\n## ")[0]
+    rows = dict(re.findall(r"^\| `(--[\w-]+)` \| ([^|]+) \|", section, re.MULTILINE))
     limits = [a for a in flags.build_parser()._actions if re.match("--max-|--body-", a.option_strings[0])]
     assert rows.keys() == {action.option_strings[0] for action in limits}
     for action in limits:
