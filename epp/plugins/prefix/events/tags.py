@@ -9,7 +9,7 @@ import hmac
 import struct
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import count, islice
 
@@ -115,8 +115,10 @@ class _Prefill:
     """Those that the engine lacked."""
     start: int
     """The depth that it had already."""
-    hashes: list[Hash]
-    anchors: list[Hash]
+    unplaced_parent: Hash | None
+    """The block that it continues, if no key tells how far into the prompt that is."""
+    hashes: list[Hash] = field(default_factory=list)
+    anchors: list[Hash] = field(default_factory=list)
 
 
 class TagBlocks(Blocks):
@@ -154,20 +156,15 @@ class TagBlocks(Blocks):
             self._finish(name)
             return ""
         prefill.hashes += hashes
-        _spread(prefill, tier)
+        _spread(prefill, tier, event.block_size)
         return ""
 
     def _begin(self, keys: tuple[int, ...], event: Stored, tier: Tier) -> _Prefill:
         self._block_steps = event.block_size * BYTES_PER_TOKEN / STEP_BYTES
         if (parent := event.parent_block_hash) is None:
-            return _Prefill(list(keys), 0, [], [])
+            return _Prefill(list(keys), 0, None)
         start = _depth(next(filter(tier.keys.__contains__, reversed(keys)), 0))
-        if not start:  # The engine had the start from before we listened, and it ends at the parent.
-            stored = len(event.block_hashes) * event.block_size // _LEAST_TOKENS_A_STEP
-            if earlier := tuple(key for key in keys if _depth(key) <= _depth(keys[-1]) - stored):
-                _anchor(tier, parent, earlier)
-                start = _depth(earlier[-1])
-        return _Prefill([key for key in keys if _depth(key) > start], start, [], [])
+        return _Prefill([key for key in keys if _depth(key) > start], start, None if start else parent)
 
     def _finish(self, name: int) -> None:
         del self._prefilling[name]
@@ -176,21 +173,29 @@ class TagBlocks(Blocks):
             self._finished = dict.fromkeys(islice(self._finished, _MAX_FINISHED // 2, None))
 
 
-def _spread(prefill: _Prefill, tier: Tier) -> None:
-    """Gives each key to the block at the same share of the way through, anew with each chunk."""
-    if not prefill.keys:
+def _spread(prefill: _Prefill, tier: Tier, block_size: int) -> None:
+    """Gives each key to the block at the same share of the way through, anew with each chunk.
+
+    Keys that the stored blocks are too few to cover go to an unplaced parent, as a start that the engine had before we
+    listened. It may be only a template's first block, which is never evicted, so they replace the keys that it had, and
+    later chunks take them back.
+    """
+    if not (keys := prefill.keys):
         return
     tier.remove(prefill.anchors)
-    hashes, start, span = prefill.hashes, prefill.start, _depth(prefill.keys[-1]) - prefill.start
-    last = len(hashes) - 1
-    prefill.anchors = [hashes[((key & 0xFFFF) - start) * last // span] for key in prefill.keys]
-    tier.keys.update(prefill.keys)
-    by_hash = tier.by_hash
-    for block, key in zip(prefill.anchors, prefill.keys, strict=True):
-        if by_hash.setdefault(block, key) != key:
-            _anchor(tier, block, (key,))
-
-
-def _anchor(tier: Tier, block: Hash, keys: tuple[int, ...]) -> None:
-    known = tier.by_hash.get(block, ())
-    tier.add(block, tuple({*(known if type(known) is tuple else (known,)), *keys}))
+    hashes, start, end, parent = prefill.hashes, prefill.start, _depth(keys[-1]), prefill.unplaced_parent
+    prefill.anchors = []
+    if parent is not None:
+        uncovered = end - len(hashes) * block_size // _LEAST_TOKENS_A_STEP
+        if earlier := tuple(key for key in keys if _depth(key) <= uncovered):
+            prefill.anchors.append(parent)
+            tier.remove(prefill.anchors)
+            tier.add(parent, earlier)
+            keys, start = keys[len(earlier) :], _depth(earlier[-1])
+    last, by_hash = len(hashes) - 1, tier.by_hash
+    blocks = [hashes[((key & 0xFFFF) - start) * last // (end - start)] for key in keys]
+    prefill.anchors += blocks
+    tier.keys.update(keys)
+    for block, key in zip(blocks, keys, strict=True):
+        if (known := by_hash.setdefault(block, key)) != key:
+            by_hash[block] = tuple({*(known if type(known) is tuple else (known,)), key})

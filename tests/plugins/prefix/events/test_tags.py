@@ -2,6 +2,8 @@
 
 from random import Random
 
+import pytest
+
 from tests.harness.inprocess import route
 from tests.harness.kv_events import BlockCache, removed, stored
 from tests.harness.prefixes import answer, serve
@@ -37,6 +39,17 @@ async def test_replicas_with_no_store_predict_an_evicting_cache_though_they_join
     prompt, cached, error, disagreement = map(sum, zip(*totals[5:], strict=True))
     assert 0.3 < cached / prompt < 0.75, "the cache is too small for the chats"
     assert error / prompt < 0.03 and disagreement / prompt < 0.01
+
+
+async def test_a_prompt_in_chunks_is_not_tied_to_the_templates_first_block_which_never_leaves(rig):
+    _, subscriber, tell = await rig.pair(keys="tags", speculativeIndexing=False)
+    cache, template = BlockCache(700), b"What the template puts first. " * 3
+    prompts = [text(number, 20_000) for number in range(5)]
+    for body in prompts:
+        tag = serve(subscriber.director, body).request.headers["x-session-id"]
+        await tell(*cache.run(template + body["prompt"].encode(), tag)[1])
+    predicted = [subscriber.cached(body)[0] for body in prompts]
+    assert predicted == pytest.approx([0, 0, 1100, 5000, 5000], abs=150)
 
 
 async def test_an_answers_blocks_carry_no_keys(rig):
