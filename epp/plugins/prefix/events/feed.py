@@ -57,12 +57,15 @@ class Feed:
         self._replay_again_at: dict[Stream, float] = {}
 
     def listen(self) -> None:
-        """Raises `zmq.ZMQError` if the address is taken."""
+        """Raises `OSError` if the address is taken, or is not ours."""
         if self._config.zmq_endpoint:
             host, _, port = self._config.zmq_endpoint.rpartition(":")
             socket = self._subscribe(None, ipv6="[" in host)
-            for rank in range(self._config.data_parallel_ranks):
-                socket.bind(f"{host}:{int(port) + rank}")
+            try:
+                for rank in range(self._config.data_parallel_ranks):
+                    socket.bind(f"{host}:{int(port) + rank}")
+            except zmq.ZMQError as error:
+                raise OSError(error.errno, error.strerror) from None
 
     def close(self) -> None:
         self._zmq.destroy(linger=0)

@@ -15,6 +15,7 @@ from epp.experimental import (
     PrefixIndex,
     PrefixMatch,
     ResponseStart,
+    SparseLog,
     Stage,
 )
 from epp.plugins.prefix.events import tags
@@ -26,6 +27,7 @@ from epp.plugins.prefix.events.token_keys import TokenPrompt
 from epp.plugins.prefix.producer import CACHING_STAGES, ApproxPrefixCacheProducer
 
 DRAIN_SECONDS = 0.05
+LISTEN_AGAIN_SECONDS = 1.0
 _LOTS_A_PAUSE = 4
 _TOKENS_SURE_TO_BE_STORED = 128
 
@@ -81,7 +83,7 @@ class PrecisePrefixCacheProducer(PrefixIndex, Bookkeeper, epp.PreRequest, Respon
     async def run(self) -> None:
         for name in self.params.ignored():
             log.warning("a setting of the precise prefix cache is ignored", extra={"setting": name})
-        self._engines.open()
+        await self._open()
         while True:
             for lot, _ in enumerate(self._engines.catch_up(self.context.endpoints, self.context.now()), 1):
                 if not lot % _LOTS_A_PAUSE:
@@ -135,6 +137,17 @@ class PrecisePrefixCacheProducer(PrefixIndex, Bookkeeper, epp.PreRequest, Respon
 
     def on_cache_emptied(self, endpoint: epp.Endpoint) -> None:
         self._engines.clear(endpoint)
+
+    async def _open(self) -> None:
+        """After a reload, the former config may have the port for a while yet."""
+        sparse = SparseLog(log)
+        while True:
+            try:
+                return self._engines.open()
+            except OSError as error:
+                advice = "cannot listen for KV events, and will keep trying; check kvEventsConfig.zmqEndpoint"
+                sparse.log(logging.ERROR, advice, cause=error.strerror)
+            await asyncio.sleep(LISTEN_AGAIN_SECONDS)
 
     def _look_up(self, request: epp.Request) -> _Lookup:
         lookup = self._lookups.get(request)

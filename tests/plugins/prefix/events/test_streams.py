@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 
 import msgspec
 import pytest
@@ -224,6 +225,15 @@ async def test_engines_that_connect_to_us_are_known_by_their_topics(rig, caplog)
     subscriber.director.pool.replace(ranks("127.0.0.3", 1))
     await eventually(lambda: not subscriber.index._engines.live)
     assert subscriber.cached(B) == [0], "a pod that is made again starts from nothing"
+
+
+async def test_a_port_that_is_taken_is_named_and_tried_again(rig, caplog, monkeypatch):
+    monkeypatch.setattr("epp.plugins.prefix.events.producer.LISTEN_AGAIN_SECONDS", 0.01)
+    with socket.create_server(("127.0.0.1", port := free_port())):
+        rig.subscriber({"kvEventsConfig": {"zmqEndpoint": f"tcp://127.0.0.1:{port}", "discoverPods": False}})
+        await eventually(lambda: "cannot listen for KV events" in caplog.text)
+    assert "in use" in caplog.records[0].cause
+    await rig.publisher(connect=f"tcp://127.0.0.1:{port}").subscribed()
 
 
 async def test_a_reload_keeps_the_sockets_and_what_they_brought(rig):
