@@ -28,6 +28,12 @@ class GatewayDiagnostics:
         self.override_is_ignored = True
         self._warn("the gateway sends response bodies though we asked it not to; allow mode override to save CPU")
 
+    def saw_response_id_hidden(self) -> None:
+        self._warn(
+            "the gateway hides the ids of stored responses, so a call that names one may reach another pod and get "
+            "404; buffer the request body, or turn response bodies on"
+        )
+
     def saw_second_pass(self) -> None:
         self._warn(
             "requests pass through the picker's filter more than once, and are routed only the first time; give "

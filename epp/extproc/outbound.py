@@ -82,6 +82,9 @@ class Outbound:
     def _mode_to_ask_for(self) -> int | None:
         mode, processor = self._mode, self._processor
         if DUPLEX in (self._request_mode, mode):
+            request = self._exchange.request
+            if mode == NONE and request.needs_response_body and request.operation in ("response", "conversation"):
+                processor.diagnostics.saw_response_id_hidden()
             return None  # Envoy takes no override once either body is full duplex.
         if self._is_tunnel:
             return NONE

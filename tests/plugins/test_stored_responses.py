@@ -1,5 +1,7 @@
 import pytest
 
+from epp.extproc.processor import Processor
+from tests.harness.gateway import Call, Mode
 from tests.harness.inprocess import make_director, route
 from tests.harness.prefixes import reload
 
@@ -63,3 +65,10 @@ def test_an_unknown_id_a_failed_call_or_a_pod_that_left_pins_nothing():
 def test_a_response_body_is_asked_for_only_where_an_id_is_made(path, body, needed):
     director = make_director(CONFIG)
     assert director.responses.needs_chunks(route(director, body, path)) == needed
+
+
+async def test_a_wiring_that_can_never_show_an_id_is_named_in_the_log(caplog):
+    picker = Processor(make_director(CONFIG))
+    for body, warnings in ((b'{"input": "a", "store": false}', 0), (b'{"input": "a"}', 1), (b'{"input": "b"}', 1)):
+        Call(picker, response_mode=Mode.NONE).request(body, path="/v1/responses").response_headers()
+        assert caplog.text.count("hides the ids of stored responses") == warnings
