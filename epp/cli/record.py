@@ -66,9 +66,8 @@ class _Session:
         try:
             with contextlib.suppress(KeyboardInterrupt):
                 self._poll_for(seconds, Poll(self.latest.recording), lambda: len(self.requests) < limit)
-            with contextlib.suppress(
-                KeyboardInterrupt
-            ):  # Leaving out the answers still under way would leave out the longest.
+            # Leaving out the answers still under way would leave out the longest.
+            with contextlib.suppress(KeyboardInterrupt):
                 drain = Poll(self.latest.recording, "drain")
                 self.latest = self._call(drain)
                 self._poll_for(_LONGEST_DRAIN_SECONDS, drain, lambda: self.latest.open_requests > 0)

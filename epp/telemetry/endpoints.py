@@ -109,6 +109,15 @@ class _Series:
         self.traffic.cache_hits.add(cached, prompt)
 
 
+def learned_speeds(director: Director) -> Mapping[Endpoint, Speed]:
+    """What the config's fleet model has learned, if it has one."""
+    model = next((plugin for plugin in director.plugins.all if isinstance(plugin, Forecaster)), None)
+    if model is None:
+        return {}
+    learned = ((each, speed) for each in director.pool.endpoints if (speed := model.speed(each)))
+    return director.hooks.optional("Forecaster", model, lambda: dict(learned)) or {}
+
+
 class EndpointMetrics:
     def __init__(self, director: Director) -> None:
         self._director, self._pool = director, director.pool
@@ -148,15 +157,6 @@ class EndpointMetrics:
             if endpoint.metrics is not None:
                 series.read_counters(endpoint.metrics.counters)
 
-    def speeds(self) -> Mapping[Endpoint, Speed]:
-        """What the config's fleet model has learned, if it has one."""
-        director = self._director
-        model = next((plugin for plugin in director.plugins.all if isinstance(plugin, Forecaster)), None)
-        if model is None:
-            return {}
-        learned = ((each, speed) for each in self._pool.endpoints if (speed := model.speed(each)))
-        return director.hooks.optional("Forecaster", model, lambda: dict(learned)) or {}
-
     def _new_series(self, endpoint: Endpoint) -> _Series:
         """An endpoint that has left the pool may still finish requests, which count where no page shows them."""
         is_member = self._pool.by_address.get(endpoint.address) is endpoint
@@ -166,7 +166,7 @@ class EndpointMetrics:
         return [((endpoint.name,), int(endpoint.health)) for endpoint in self._pool.endpoints]
 
     def _relative_speeds(self) -> list[tuple[LabelValues, float]]:
-        return [((endpoint.name,), speed.relative) for endpoint, speed in self.speeds().items()]
+        return [((endpoint.name,), speed.relative) for endpoint, speed in learned_speeds(self._director).items()]
 
     def _forget(self, endpoint: Endpoint) -> None:
         self._series.pop(endpoint)

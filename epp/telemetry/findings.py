@@ -10,7 +10,7 @@ from epp.api.endpoint import Endpoint, Health
 from epp.api.metrics import LabelValues
 from epp.requestcontrol.admission import ROLE_LABEL
 from epp.requestcontrol.director import Director
-from epp.telemetry.endpoints import EndpointMetrics
+from epp.telemetry.endpoints import EndpointMetrics, learned_speeds
 from epp.telemetry.pool import has_stale_metrics
 from epp.telemetry.recent import Ratio, Rises
 from epp.telemetry.reuse import PromptReuse
@@ -101,7 +101,7 @@ class Findings:
         peers: dict[Hashable, list[Endpoint]] = defaultdict(list)
         for endpoint in pool:
             peers[endpoint.labels.get(ROLE_LABEL), frozenset(endpoint.models or ())].append(endpoint)
-        speeds = self._endpoints.speeds()
+        speeds = learned_speeds(self._director)
         for group in peers.values():
             by_latency = slower_than_the_rest({each: self._endpoints.traffic(each).duration for each in group})
             for endpoint in group:

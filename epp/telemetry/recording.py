@@ -12,11 +12,12 @@ from typing import Literal
 import msgspec
 from aiohttp import web
 
-from epp.api.forecast import Forecaster, Speed
+from epp.api.forecast import Speed
 from epp.api.placement import Outcome
 from epp.api.request import BYTES_PER_TOKEN, DEFAULT_FAIRNESS_ID, Request
 from epp.requestcontrol.director import Director
 from epp.requestcontrol.exchange import Exchange
+from epp.telemetry.endpoints import learned_speeds
 
 ID_BYTES = 6
 ABANDONED_AFTER_SECONDS = 30.0
@@ -102,8 +103,7 @@ class Recording:
 
     def take(self) -> Batch:
         ended, self._ended = self._ended, []
-        forecaster = next((plugin for plugin in self._director.plugins.all if isinstance(plugin, Forecaster)), None)
-        speeds = [forecaster.speed(endpoint) if forecaster else None for endpoint in self._director.pool.endpoints]
+        speeds = list(map(learned_speeds(self._director).get, self._director.pool.endpoints))
         return Batch(self.id, ended, len(self._open), self._dropped, speeds)
 
     def _wants(self, request: Request) -> bool:

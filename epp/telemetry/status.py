@@ -6,12 +6,13 @@ from typing import Any
 from epp.api.endpoint import Endpoint, ServerMetrics
 from epp.api.forecast import Speed
 from epp.requestcontrol.admission import ROLE_LABEL
+from epp.telemetry.endpoints import learned_speeds
 from epp.telemetry.observers import Telemetry
 
 
 def describe_pool(telemetry: Telemetry) -> dict[str, Any]:
     director, findings = telemetry.director, telemetry.findings.current()
-    pool, queue, speeds = director.pool, director.queue, telemetry.endpoints.speeds()
+    pool, queue, speeds = director.pool, director.queue, learned_speeds(director)
     endpoints = sorted(pool.endpoints, key=lambda endpoint: endpoint.name)
     events = dict(director.context.metrics.read("epp_kv_events_live"))
     return {
