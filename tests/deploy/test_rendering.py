@@ -129,12 +129,20 @@ def test_an_ordinary_upgrade_leaves_the_listener_and_other_routes_alone(mode):
         ({"defaultRequestTTL": "0s"}, False),
         ({"defaultRequestTTL": "500ms", "noEndpointRequestTTL": "4m"}, True),
         ({"noEndpointRequestTTL": "4m30s"}, False),
+        ({"priorityBands": [{"priority": 1}, {"priority": 2, "defaultRequestTTL": "4m"}]}, True),
+        ({"priorityBands": [{"priority": 2, "defaultRequestTTL": "10m"}]}, False),
+        ({"defaultNegativePriorityBand": {"defaultRequestTTL": "0s"}}, False),
     ],
 )
 def test_ai_gateway_buffers_only_requests_that_wait_at_most_five_minutes(limits, buffered):
     config = yaml.safe_dump({"featureGates": ["flowControl=true"], "flowControl": limits})
     pool = render({"gateway": {"mode": "ai-gateway"}, "config": config}).find("InferencePool")
     assert ("annotations" in pool["metadata"]) == buffered
+
+
+def test_a_queue_that_a_flag_turns_on_counts_too():
+    values = {"config": {"flowControl": {"defaultRequestTTL": "10m"}}, "flags": {"feature-gates": "flowControl=true"}}
+    assert "annotations" not in render({"gateway": {"mode": "ai-gateway"}}, values).find("InferencePool")["metadata"]
 
 
 def test_a_pool_with_no_labels_is_refused():

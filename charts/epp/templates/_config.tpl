@@ -48,21 +48,32 @@
 
 {{- define "epp.listensForEvents" }}{{ if and (.Values.kvEvents).enabled (.Values.kvEvents).listen }}true{{ end }}{{ end }}
 
+{{/* Whether flow control may be on, by the config or by a flag. */}}
 {{- define "epp.queues" -}}
-{{- if regexMatch "\"flowControl( *= *(?i:true|t|1))?\"" (toJson (include "epp.config" . | fromYaml).featureGates) }}true{{ end -}}
+{{- $gates := concat ((include "epp.config" . | fromYaml).featureGates | default list) (get .Values.flags "feature-gates" | toString | splitList ",") -}}
+{{- if regexMatch "\" *flowControl( *= *(?i:true|t|1))? *\"" (toJson $gates) }}true{{ end -}}
 {{- end }}
 
-{{/* Whether flow control may hold a request for longer than this. Takes (list $ SECONDS). */}}
+{{/* Takes a time to live, in which zero means no limit. */}}
+{{- define "epp.ttlSeconds" }}{{ regexMatch "[1-9]" (toString .) | ternary (include "epp.seconds" .) 1000000 }}{{ end }}
+
+{{/*
+Whether flow control may hold a request for longer than this. Takes (list $ SECONDS). Where an empty pool and a band have
+times of their own, a request can wait for the one and then for the other.
+*/}}
 {{- define "epp.queuesLongerThan" -}}
 {{- if include "epp.queues" (first .) -}}
 {{- $limits := (include "epp.config" (first .) | fromYaml).flowControl | default dict -}}
-{{- $waits := list (dig "defaultRequestTTL" "60s" $limits) -}}
-{{- if hasKey $limits "noEndpointRequestTTL" }}{{ $waits = append $waits $limits.noEndpointRequestTTL }}{{ end -}}
-{{- $total := 0 -}}
-{{- range $waits -}}
-{{- /* Zero means no limit. */ -}}
-{{- $total = add $total (regexMatch "[1-9]" (toString .) | ternary (include "epp.seconds" .) 1000000) -}}
+{{- $usual := dig "defaultRequestTTL" "60s" $limits -}}
+{{- $longest := include "epp.ttlSeconds" $usual -}}
+{{- $waitsTwice := hasKey $limits "noEndpointRequestTTL" -}}
+{{- range concat ($limits.priorityBands | default list) (list $limits.defaultPriorityBand $limits.defaultNegativePriorityBand) -}}
+{{- if hasKey (. | default dict) "defaultRequestTTL" -}}
+{{- $longest = max $longest (include "epp.ttlSeconds" .defaultRequestTTL) -}}
+{{- $waitsTwice = true -}}
 {{- end -}}
-{{- if gt $total (last .) }}true{{ end -}}
+{{- end -}}
+{{- $whileEmpty := $waitsTwice | ternary (include "epp.ttlSeconds" (dig "noEndpointRequestTTL" $usual $limits)) 0 -}}
+{{- if gt (add $longest $whileEmpty) (last .) }}true{{ end -}}
 {{- end -}}
 {{- end }}
