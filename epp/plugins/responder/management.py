@@ -15,7 +15,7 @@ from epp.experimental import ModelInfo
 from epp.plugins.models.holders import holds
 from epp.plugins.parsers import protobuf
 from epp.plugins.parsers.oip.payload import Reading
-from epp.plugins.responder import lists
+from epp.plugins.responder import index, model_list
 from epp.plugins.responder.calls import Reply
 from epp.plugins.responder.survey import AT_ONCE, Survey, ask_all, first_refusal
 
@@ -67,17 +67,20 @@ async def change_model(survey: Survey, route: str, name: str, seconds: float) ->
     is_load = request.operation == "repository-load"
     if request.is_grpc:
         name = _model_name(body)
-    replies = await ask_all(partial(lists.ask_for_index, survey), survey.endpoints)
-    indexes = {r.endpoint: index for r in replies if r.ok and (index := lists.read_index(request, r.body)) is not None}
-    states = {endpoint: {entry.state for entry in index if entry.name == name} for endpoint, index in indexes.items()}
+    replies = await ask_all(partial(index.ask_for_index, survey), survey.endpoints)
+    states = {
+        reply.endpoint: {entry.state for entry in entries if entry.name == name}
+        for reply in replies
+        if reply.ok and (entries := index.read_index(request, reply.body)) is not None
+    }
     have_files = [endpoint for endpoint in states if states[endpoint]]
-    if not indexes:
+    if not states:
         targets = _without_lists(replies)
     elif is_load:
         able = [endpoint for endpoint in states if not endpoint.traits.torchserve_api]
         targets = able if b"file:" in body else [each for each in able if states[each]] or have_files or able
     else:
-        targets = [endpoint for endpoint in have_files if states[endpoint] & {lists.READY, "LOADING", "UNKNOWN"}]
+        targets = [endpoint for endpoint in have_files if states[endpoint] & {index.READY, "LOADING", "UNKNOWN"}]
     await _apply(survey, _Change(name, is_load, targets, replies, have_files), route, body, seconds)
 
 
@@ -88,9 +91,11 @@ async def change_adapter(survey: Survey, route: str, seconds: float) -> None:
         asked = msgspec.json.decode(body, type=_AdapterRequest, strict=False)
     except (ValueError, RecursionError):
         raise epp.Reject("the body must be a JSON object with a 'lora_name'") from None
-    replies = await ask_all(partial(survey.ask, route=lists.MODELS_PATH), survey.endpoints)
-    listings = {r.endpoint: listing for r in replies if r.ok and (listing := lists.read_listing(r.body))}
-    targets = [endpoint for endpoint, listing in listings.items() if asked.lora_name in lists.listed_models(listing)]
+    replies = await ask_all(partial(survey.ask, route=model_list.MODELS_PATH), survey.endpoints)
+    listings = {r.endpoint: listing for r in replies if r.ok and (listing := model_list.read_listing(r.body))}
+    targets = [
+        endpoint for endpoint, listing in listings.items() if asked.lora_name in model_list.listed_models(listing)
+    ]
     if not listings:
         targets = _without_lists(replies)
     elif is_load:

@@ -14,7 +14,7 @@ from epp.experimental import Duration, Preparer, Screener
 from epp.plugins.models.holders import Sieve
 from epp.plugins.parsers.oip.routes import STANDARD_SERVICE
 from epp.plugins.parsers.oip.torchserve import is_another_server
-from epp.plugins.responder import lists, management, status
+from epp.plugins.responder import index, management, model_list, status
 from epp.plugins.responder.calls import Access
 from epp.plugins.responder.survey import Survey, Turnstile
 
@@ -117,12 +117,12 @@ class PoolResponder(Preparer, Screener):
 
     def _read(self, request: epp.Request) -> Job | None:
         route, operation = self._route(request), request.operation
-        if operation == "repository-index" and route in (lists.INDEX_PATH, "RepositoryIndex"):
-            return lists.answer_index if request.method == "POST" else None
+        if operation == "repository-index" and route in (index.INDEX_PATH, "RepositoryIndex"):
+            return index.answer_index if request.method == "POST" else None
         if request.method != "GET" and not (request.is_grpc and operation):
             return None
-        if route == lists.MODELS_PATH:
-            return lists.answer_model_list
+        if route == model_list.MODELS_PATH:
+            return model_list.answer_model_list
         if route in ("/v2/health/live", "/v2/health/ready", "/health", "/ping", "ServerLive", "ServerReady"):
             return partial(status.answer_health, route=route)
         if route in ("/v2", "ServerMetadata"):

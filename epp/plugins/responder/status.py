@@ -11,7 +11,6 @@ from epp.plugins.models.holders import holds, possible_holders
 from epp.plugins.parsers.grpc_messages import framed
 from epp.plugins.parsers.oip import messages
 from epp.plugins.responder.calls import Reply
-from epp.plugins.responder.lists import give_refusal
 from epp.plugins.responder.survey import (
     AT_ONCE,
     Question,
@@ -19,6 +18,7 @@ from epp.plugins.responder.survey import (
     as_answered,
     ask_all,
     first_refusal,
+    give_refusal,
     healthiest_first,
     representatives,
 )

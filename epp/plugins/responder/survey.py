@@ -128,3 +128,9 @@ async def ask_all(question: Question, endpoints: Iterable[epp.Endpoint], at_once
 
 def first_refusal(replies: Iterable[Reply]) -> Reply | None:
     return next((reply for reply in replies if reply.refused), None)
+
+
+def give_refusal(request: epp.Request, replies: Sequence[Reply]) -> None:
+    """If every pod refused, the request is left to go to one: the gateway may add credentials after the picker."""
+    if (refusal := first_refusal(replies)) and not all(reply.refused for reply in replies):
+        refusal.give_to(request)

@@ -1,6 +1,8 @@
 """Lists, readiness and health, for the whole pool."""
 
 import asyncio
+import json
+import tracemalloc
 
 from epp.plugins.responder import calls, survey
 from tests.harness.inprocess import make_director, make_endpoints
@@ -108,6 +110,24 @@ async def test_a_flood_of_lists_starts_only_a_few_calls_in_each_round_of_the_loo
         await asyncio.sleep(0)
     assert [names(answer) for answer in flood.result()] == [["base"]] * 10
     assert sum(starts) == 400 and max(starts) <= survey.STARTS_A_ROUND
+
+
+async def test_the_lists_of_a_large_pool_are_not_all_held_and_merge_alike_in_any_order(monkeypatch):
+    async def call(caller, endpoint, *_):
+        cards = [{"id": "base", "root": endpoint.name, "note": "a" * 100_000}, {"id": endpoint.name}]
+        return calls.Reply(endpoint, 200, json.dumps({"data": cards}).encode())
+
+    monkeypatch.setattr(calls._RestCaller, "call", call)
+    pods = make_endpoints(60)
+    forwards, backwards = (Pool(make_director(endpoints=each)) for each in (pods, pods[::-1]))
+    answer = await forwards.call("/v1/models")
+    tracemalloc.start()
+    try:
+        assert await backwards.call("/v1/models") == answer
+        assert tracemalloc.get_traced_memory()[1] < 20 * 100_000
+    finally:
+        tracemalloc.stop()
+    assert (answer[1]["data"][0]["root"], len(names(answer))) == ("pod-0", 61)
 
 
 async def test_only_the_configured_prefix_is_answered(start_pool):

@@ -1,9 +1,8 @@
-"""The pool's OpenAI model list and its repository index, merged from the pods' own."""
+"""The pool's repository index, merged from the pods' own."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import msgspec
 from google.protobuf.message import DecodeError
@@ -13,14 +12,11 @@ from epp.experimental import Answer
 from epp.plugins.parsers.grpc_messages import framed
 from epp.plugins.parsers.oip import messages
 from epp.plugins.responder.calls import Reply
-from epp.plugins.responder.survey import Survey, ask_all, first_refusal, representatives
+from epp.plugins.responder.survey import Survey, ask_all, give_refusal, representatives
 
-MODELS_PATH = "/v1/models"
 INDEX_PATH = "/v2/repository/index"
 READY = "READY"
 
-_LIST_KEYS = ("data", "models")
-"""OpenAI's key, and that of KServe v1. llama.cpp has both."""
 _STATES = (READY, "LOADING")
 """Best first. Any other state comes after these."""
 
@@ -36,14 +32,6 @@ class _IndexRequest(msgspec.Struct):
     ready: bool | None = False
 
 
-async def answer_model_list(survey: Survey) -> None:
-    replies = await ask_all(partial(survey.ask, route=MODELS_PATH), representatives(survey.endpoints))
-    bodies = dict.fromkeys(reply.body for reply in replies if reply.ok)
-    if listings := [listing for body in bodies if (listing := read_listing(body))]:
-        raise Answer(msgspec.json.encode(merge_listings(listings)))
-    give_refusal(survey.request, replies)
-
-
 async def answer_index(survey: Survey) -> None:
     request, only_ready = survey.request, _wants_only_ready(survey)
     replies = await ask_all(partial(ask_for_index, survey), representatives(survey.endpoints))
@@ -52,38 +40,6 @@ async def answer_index(survey: Survey) -> None:
         merged = _write_index(request, [e for e in merge_indexes(indexes) if e.state == READY or not only_ready])
         raise Answer(framed(merged) if request.is_grpc else merged)
     give_refusal(request, replies)
-
-
-def give_refusal(request: epp.Request, replies: Sequence[Reply]) -> None:
-    """If every pod refused, the request is left to go to one: the gateway may add credentials after the picker."""
-    if (refusal := first_refusal(replies)) and not all(reply.refused for reply in replies):
-        refusal.give_to(request)
-
-
-def read_listing(body: bytes) -> dict[str, Any] | None:
-    try:
-        listing = msgspec.json.decode(body, type=dict[str, Any])
-    except (ValueError, RecursionError):
-        return None
-    return listing if any(isinstance(listing.get(key), list) for key in _LIST_KEYS) else None
-
-
-def listed_models(listing: dict[str, Any], key: str = "data") -> dict[str, Any]:
-    """The entries, by name."""
-    entries = listing[key] if isinstance(listing.get(key), list) else []
-    return {str(each.get("id", each.get("name")) if isinstance(each, dict) else each): each for each in entries}
-
-
-def merge_listings(listings: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Each model once, as the first pod that has it describes it. Clients take the first, so adapters come last."""
-    merged = {key: value for listing in reversed(listings) for key, value in listing.items()}
-    for key in merged.keys() & _LIST_KEYS:
-        models: dict[str, Any] = {}
-        for listing in listings:
-            for name, entry in listed_models(listing, key).items():
-                models.setdefault(name, entry)
-        merged[key] = sorted(models.values(), key=lambda entry: isinstance(entry, dict) and bool(entry.get("parent")))
-    return merged
 
 
 async def ask_for_index(survey: Survey, endpoint: epp.Endpoint) -> Reply:
