@@ -35,15 +35,30 @@ def number(value: object) -> float:
     return result
 
 
+def thousands_marks(counts: Iterable[object]) -> set[str]:
+    """What a file puts between groups of digits, as its counts show."""
+    return {grouped[1] for text in counts if isinstance(text, str) and (grouped := _GROUPED.fullmatch(text.strip()))}
+
+
+def milliseconds(value: object, marks: set[str]) -> float:
+    """A time may have decimals, so `2.500` is in thousands only if the point is among the file's `marks`."""
+    if isinstance(value, str) and (grouped := _GROUPED.fullmatch(value.strip())):
+        if grouped[1] in marks or grouped[2] or grouped[1] not in ",.":
+            return float(re.sub(r"\D", "", value))
+        if grouped[1] == ",":
+            raise ValueError("the comma could mark thousands or decimals; write whole milliseconds with no comma")
+    return number(value)
+
+
 def delay(value: object) -> float:
     """Seconds, from milliseconds."""
     if isinstance(value, str) and (grouped := _GROUPED.fullmatch(value.strip())):
         if grouped[1] == "." and not grouped[2]:
             raise ValueError("the point could mark thousands or decimals; write whole milliseconds with no point")
         value = count(value)
-    if (milliseconds := number(value)) < 0:
+    if (pause := number(value)) < 0:
         raise ValueError("it is below 0")
-    return milliseconds / 1000
+    return pause / 1000
 
 
 def priority(value: object) -> int:

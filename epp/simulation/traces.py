@@ -30,7 +30,9 @@ SMALLEST_BLOCK = 4
 _AZURE = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _MOONCAKE = ("timestamp", "input_length", "output_length")
 _SESSIONS = ("session_id", "input_length", "output_length")
-_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]\ufeff\x1a]+|(?:#|//).*)*")
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]\ufeff\x1a]+|(?:#|//|```).*)*")
+_COMMENT = re.compile(r"```|#(?!(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|#+)$)")
+"""Starts a row that is no request. A spreadsheet's error, or its ### for a narrow cell, is a bad value instead."""
 _JSON_START = re.compile(r"^[\s\[]*\{", re.MULTILINE)
 
 
@@ -92,7 +94,7 @@ def _csv_rows(text: str) -> Iterator[Row]:
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     for cells in reader:
         line = start + reader.line_num
-        if not "".join(cells).strip(" \t\x1a-:") or cells[0].startswith("#"):
+        if not "".join(cells).strip(" \t\x1a-:#") or _COMMENT.match(cells[0]):
             continue
         if _key(cells[-1]) == header[-1] and [_key(cell) for cell in cells] == header:
             continue
@@ -150,8 +152,11 @@ def _azure(rows: list[Row]) -> list[Arrival]:
 
 
 def _mooncake(rows: list[Row], block_tokens: int) -> list[Arrival]:
-    times = _column(rows, _MOONCAKE[0], trace_values.number, math.nan)
+    marks = trace_values.thousands_marks(row.get(key) for key in map(_key, _MOONCAKE[1:]) for _, row in rows)
+    times = _column(rows, _MOONCAKE[0], lambda value: trace_values.milliseconds(value, marks), math.nan)
     prompts, outputs = (_column(rows, name, trace_values.count) for name in _MOONCAKE[1:])
+    if len(rows) > 1 and str(rows[-1][1].get("sessionid")).lower() == "total" and prompts[-1] == sum(prompts[:-1]):
+        raise _BadLine(rows[-1][0], "this row is the total of the others; remove it")
     known: dict[tuple[int, str], int] = {}
     arrivals = []
     for (line, row), at, prompt, output in zip(rows, times, prompts, outputs, strict=True):

@@ -265,6 +265,11 @@ class TreeReader:
         for near in range(max(0, index - 1), index + 1):  # The parser may only notice on the next line.
             if pasted := _pasting_fault(lines[near].partition("#")[0]):
                 return self._fault(near + self._first_line, pasted)
+        for earlier in range(index, -1, -1):  # YAML takes it for text, which may run on for some lines.
+            if lines[earlier].lstrip().startswith("// "):
+                return self._fault(earlier + self._first_line, "a comment starts with #, and not with //")
+            if earlier < index - 1 and ":" in lines[earlier]:
+                break
         return self._fault(index + self._first_line, cause)
 
     def _fault(self, line: int, cause: str, kind: type[SetupError] = SetupError) -> SetupError:

@@ -46,6 +46,7 @@ def read(tmp_path):
         lambda text: gzip.compress(text.encode()),
         lambda text: "# exported on Monday\n\n" + text.replace("\n", "\n\n"),
         lambda text: text.upper(),
+        lambda text: f"```text\n{text}```\n",
     ],
 )
 def test_however_the_file_was_saved(read, save, text, arrivals):
@@ -70,6 +71,21 @@ def test_csv_as_spreadsheets_write_it(read, text):
     assert read(text) == AZURE_ARRIVALS
 
 
+@pytest.mark.parametrize(
+    ("time", "length", "seconds"),
+    [
+        ("2.500", "1.100", 2.5),
+        ("2,500", "1,100", 2.5),
+        ("2\xa0500", "1100", 2.5),
+        ("2.500.000", "1100", 2500),
+        ("2.500", "1100", 0.0025),
+    ],
+)
+def test_a_timestamp_has_its_thousands_marked_as_the_counts_have(read, time, length, seconds):
+    arrivals = read(f"timestamp;input_length;output_length\n0;{length};5\n###\n{time};9;6\n")
+    assert [(arrival.at, arrival.prompt_tokens) for arrival in arrivals] == [(0, 1100), (seconds, 9)]
+
+
 def test_json_as_an_indented_array(read):
     assert read(json.dumps(ROWS, indent=2)) == MOONCAKE_ARRIVALS
 
@@ -86,6 +102,10 @@ def test_json_as_an_indented_array(read):
         (AZURE.replace(",27", ""), "trace:4: GeneratedTokens is missing"),
         (AZURE.replace("2024-05-13 23:59:58.5000000", "59:58.5"), "trace:2: TIMESTAMP is '59:58.5'"),
         (AZURE.replace("2024-05-13", "01/02/2024").replace("2024-05-14", "02/02/2024"), "day or month first"),
+        (AZURE.replace("2024-05-13 23:59:58.5000000", "#VALUE!"), "trace:2: TIMESTAMP is '#VALUE!'"),
+        (AZURE.replace("2024-05-13 23:59:58.5000000", "########"), "trace:2: TIMESTAMP is '########'"),
+        ("timestamp;input_length;output_length\n2,500;9;1", "trace:2: .* could mark thousands or decimals"),
+        ("session_id,input_length,output_length\na,9,1\nb,20,2\nTotal,29,3", "trace:4: this row is the total"),
         (MOONCAKE[:-10], "trace:2: not valid JSON"),
         (MOONCAKE.replace("1500", "NaN"), "trace:2: timestamp is 'nan'"),
         (MOONCAKE.replace("[7, 9]", str(list(range(64)))), "trace:2: hash_ids must be a list with one id for each 512"),

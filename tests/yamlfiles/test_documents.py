@@ -115,6 +115,8 @@ def test_aliases_and_merges():
         ("share: 1\nport:\xa01\nready: true\n".encode(), "f:2: this line has a no-break space"),
         (b"```yaml\nport: 1\n```\n", "f:1: this Markdown fence is not YAML"),
         ("labels:\n  a: \u201cb\u201d\n".encode(), "f:2: .* starts with a curly quote"),
+        (b'// mine\n{\n  "port": 1\n}\n', "f:1: a comment starts with #"),
+        (b'{\n  "port": 1,\n  // mine\n  "share": 1\n}\n', "f:3: a comment starts with #"),
         (b"port: {{ .Values.port }}\n", "f:1: .* a template that was not rendered"),
         (b"port: !!python/name:os.getcwd\n", "f:1: the tag .* is not supported"),
         (b"labels: &a {b: *a}\n", r"f:1: the alias \*a has no complete &a before it"),
