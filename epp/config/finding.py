@@ -1,6 +1,7 @@
 """Finds the configs in a file that holds other things too, such as rendered manifests or Helm values."""
 
 import difflib
+import re
 from collections.abc import Iterator, Sequence
 
 from epp.api.errors import SetupError
@@ -11,6 +12,9 @@ from epp.yamlfiles.tree import Node
 
 _FIELDS = [field.alias or name for name, field in PickerConfig.model_fields.items()]
 _FIELDS += ["metadata", "parser", "saturationDetector", "data"]
+_OWN_FIELDS = ("flowControl", "requestHandler", "dataLayer")
+_OPENING_LINE = re.compile(rf"""\{{?\s*["']?(?:plugins|featureGates|{"|".join(_OWN_FIELDS)})["']?:(?:$|\s*[\[{{#])""")
+_TELLING_LINE = re.compile(rf"""plugins:(?:$|\s+[\[#])|kind:\s+["']?{KIND}""")
 
 
 def find_configs(documents: Sequence[Document], source: str, limits: Limits) -> list[Document]:
@@ -29,7 +33,7 @@ def _within(document: Document, node: Node, limits: Limits) -> Iterator[Document
         text = node.text.removeprefix("--config-text=")
         name = str(node.path[-1]) if isinstance(node.path[-1], str) else "--config-text"
         for held in parse_documents(text, document.source, limits, node.first_line):
-            if _is_config(held.root):
+            if _is_config(held.root) or (held.root.at("kind").text and _is_misspelt_config(held.root)):
                 yield Document(held.source, held.root, name)
     else:
         for child in (*node.entries.values(), *node.items):
@@ -41,19 +45,22 @@ def _is_config(node: Node) -> bool:
     if kind := node.at("kind").text:
         return kind == KIND
     typed_plugins = any(plugin.at("type").text for plugin in node.at("plugins").items)
-    only_queues = node.entries.keys() <= set(_FIELDS) and any(
-        g.text == "flowControl" for g in node.at("featureGates").items
-    )
-    return typed_plugins or only_queues or "schedulingProfiles" in node.entries
+    if typed_plugins or "schedulingProfiles" in node.entries:
+        return True
+    queues = any(gate.text == "flowControl" for gate in node.at("featureGates").items)
+    is_in_place = not node.path or node.path[-1] in ("config", "inline")
+    has_own_field = is_in_place and not node.entries.keys().isdisjoint(_OWN_FIELDS)
+    return node.entries.keys() <= set(_FIELDS) and (queues or has_own_field)
 
 
 def _holds_config(node: Node) -> bool:
     """Prose, as in a CRD's descriptions, may name the kind as well."""
-    lines = [line.strip().removeprefix("--config-text=") for line in node.text.splitlines()]
-    is_json = bool(lines) and lines[0].startswith("{") and f'"{KIND}"' in node.text
-    return bool(node.path) and (
-        is_json or any(line.startswith(("plugins: [", f"kind: {KIND}")) or line == "plugins:" for line in lines)
-    )
+    text = node.text.strip().removeprefix("--config-text=")
+    lines = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith(("#", "---"))]
+    if not (node.path and lines):
+        return False
+    is_json = lines[0].startswith("{") and f'"{KIND}"' in text
+    return is_json or bool(_OPENING_LINE.match(lines[0])) or any(map(_TELLING_LINE.match, lines))
 
 
 def _is_misspelt_config(root: Node) -> bool:

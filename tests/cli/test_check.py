@@ -138,6 +138,25 @@ def test_each_config_in_a_file_is_checked(capsys, tmp_path, form):
 
 
 @pytest.mark.parametrize(
+    "faulty",
+    [
+        block('# A comment.\nkind: "EndpointPickerConfig"\nplugins:  # Another.\n- type: nope\n', 4),
+        block(SOUND.replace("Config", "Confg"), 4),
+        block("featureGates: [flowControl]\nflowControl: {maxRequets: 3}\n", 4),
+        """'{"plugins": [{"type": "nope"}]}'""",
+        "{requestHandler: {propagatePriorty: true}}",
+    ],
+    ids=["comments and quotes", "a misspelt kind", "text with no plugins", "JSON with no kind", "no plugins"],
+)
+def test_a_faulty_config_is_not_overlooked_beside_a_sound_one(capsys, tmp_path, faulty):
+    others = "other: {flowControl: {enabled: true}}\nnote: 'plugins: these: are: prose'\n"
+    (tmp_path / "f").write_text(f"{others}config: {block(SOUND, 2)}shadow:\n  config: {faulty}")
+    assert main(["check", "f"]) == 1
+    out, err = capsys.readouterr()
+    assert (out.count(": ok\n"), err.count("\n")) == (1, 1)
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [("replicas: 2\nconfig:\nflowControl: {}", "f holds no EndpointPickerConfig"), ("plugin: []", "did you mean")],
 )
