@@ -1,9 +1,11 @@
 """`epp check`: builds a config as start-up would, with no cluster and no network, and shows what would run."""
 
 import argparse
+import contextlib
 import re
 import sys
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from epp.api.context import Context
@@ -11,7 +13,7 @@ from epp.api.errors import SetupError
 from epp.api.limits import Limits
 from epp.cli import flags
 from epp.config.build import build_director
-from epp.config.finding import find_configs
+from epp.config.finding import find_configs, find_modules
 from epp.config.load import load_sound_part
 from epp.requestcontrol.director import Director
 from epp.state.pool import Pool
@@ -33,23 +35,45 @@ def main(arguments: Sequence[str]) -> int:
     status = 0
     for name in parsed.files:
         try:
-            configs = _configs_in(name, limits)
+            source = "standard input" if name == "-" else name
+            documents = _read(name, source, limits)
+            configs = find_configs(documents, source, limits)
         except SetupError as error:
             print(error, file=sys.stderr)
             status = 1
             continue
-        for config in configs:
-            title = config.source if len(configs) == 1 else f"{config.source}:{config.root.line} {config.name}".strip()
-            if not _check(config, title, Path(name).absolute().parent, limits, parsed.feature_gates):
-                status = 1
+        folder = Path(name).absolute().parent
+        with _importable(find_modules(documents)):
+            for config in configs:
+                place = f":{config.root.line} {config.name}".rstrip() if len(configs) > 1 else ""
+                if not _check(config, config.source + place, folder, limits, parsed.feature_gates):
+                    status = 1
     return status
 
 
-def _configs_in(name: str, limits: Limits) -> list[Document]:
+def _read(name: str, source: str, limits: Limits) -> list[Document]:
     if name != "-":
-        return find_configs(read_documents(Path(name), limits), name, limits)
-    data = sys.stdin.buffer.read(limits.file_bytes + 1)
-    return find_configs(decode_documents(data, "standard input", limits), "standard input", limits)
+        return read_documents(Path(name), limits, with_config_maps=True)
+    return decode_documents(sys.stdin.buffer.read(limits.file_bytes + 1), source, limits, with_config_maps=True)
+
+
+@contextlib.contextmanager
+def _importable(modules: Mapping[str, str]) -> Iterator[None]:
+    """Lets a config name the modules that its pod would mount. They are forgotten before the next file is checked."""
+    if not modules:
+        yield
+        return
+    with tempfile.TemporaryDirectory(prefix="epp-check-") as folder:
+        for name, text in modules.items():
+            Path(folder, f"{name}.py").write_text(text, encoding="utf-8")
+        not_yet_imported = modules.keys() - sys.modules.keys()
+        sys.path.append(folder)
+        try:
+            yield
+        finally:
+            sys.path.remove(folder)
+            for name in not_yet_imported:
+                sys.modules.pop(name, None)
 
 
 def _check(written: Document, title: str, folder: Path, limits: Limits, gates: Sequence[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Finds the configs in a file that holds other things too, such as rendered manifests or Helm values."""
+"""Finds the configs and plugin modules in a file that holds other things too, such as manifests or Helm values."""
 
 import difflib
 import re
@@ -19,11 +19,23 @@ _TELLING_LINE = re.compile(rf"""plugins:(?:$|\s+[\[#])|kind:\s+["']?{KIND}""")
 
 def find_configs(documents: Sequence[Document], source: str, limits: Limits) -> list[Document]:
     """Each config, at any depth, whether it is written as YAML or held as text. Raises SetupError if there is none."""
-    found = [config for document in documents for config in _within(document, document.root, limits)]
-    found = found or [document for document in documents if _is_misspelt_config(document.root)]
+    unwrapped = [document for document in documents if document.root.at("kind").text != "ConfigMap"]
+    found = [config for document in unwrapped for config in _within(document, document.root, limits)]
+    found = found or [document for document in unwrapped if _is_misspelt_config(document.root)]
     if not found:
         raise SetupError(f"{source} holds no {KIND}" if documents else f"{source} is empty; it should hold an {KIND}")
     return found
+
+
+def find_modules(documents: Sequence[Document]) -> dict[str, str]:
+    """The source of each Python module in a ConfigMap or in the chart's `pluginFiles`, by the module's name."""
+    return {
+        name.removesuffix(".py"): file.text
+        for document in documents
+        for holder in ("data", "pluginFiles")
+        for name, file in document.root.at(holder).entries.items()
+        if name.endswith(".py") and name.removesuffix(".py").isidentifier()
+    }
 
 
 def _within(document: Document, node: Node, limits: Limits) -> Iterator[Document]:

@@ -52,8 +52,13 @@ class Document:
             raise SetupError(self.describe(invalid.node, invalid.cause)) from None
 
 
-def parse_documents(text: str, source: str, limits: Limits, first_line: int = 1) -> list[Document]:
-    """Every document that is not empty. A ConfigMap gives the files in it, and a List its items, if it has any."""
+def parse_documents(
+    text: str, source: str, limits: Limits, first_line: int = 1, *, with_config_maps: bool = False
+) -> list[Document]:
+    """Every document that is not empty. A ConfigMap gives the files in it, and a List its items, if it has any.
+
+    `with_config_maps` also gives each such ConfigMap itself, for the files in it that are not YAML.
+    """
     if len(text) > limits.file_bytes:
         raise _too_large(source, limits)
     reader = TreeReader(source, limits)
@@ -71,6 +76,8 @@ def parse_documents(text: str, source: str, limits: Limits, first_line: int = 1)
         if node.at("kind").text != "ConfigMap" or not files:
             yield Document(source, node)
             return
+        if with_config_maps:
+            yield Document(source, node)
         named_as_yaml = [name for name in files if name.endswith((".yaml", ".yml", ".json"))]
         for name in named_as_yaml or files:
             try:
@@ -93,16 +100,16 @@ def _listed(nodes: Iterable[Node]) -> Iterator[Node]:
             yield node
 
 
-def read_documents(path: Path, limits: Limits) -> list[Document]:
+def read_documents(path: Path, limits: Limits, *, with_config_maps: bool = False) -> list[Document]:
     try:
         with path.open("rb") as file:
             data = file.read(limits.file_bytes + 1)
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    return decode_documents(data, str(path), limits)
+    return decode_documents(data, str(path), limits, with_config_maps=with_config_maps)
 
 
-def decode_documents(data: bytes, source: str, limits: Limits) -> list[Document]:
+def decode_documents(data: bytes, source: str, limits: Limits, *, with_config_maps: bool = False) -> list[Document]:
     """From UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     if len(data) > limits.file_bytes:
         raise _too_large(source, limits)
@@ -111,7 +118,7 @@ def decode_documents(data: bytes, source: str, limits: Limits) -> list[Document]
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise SetupError(f"{source}:{line}: not valid {error.encoding.upper()}; save the file as UTF-8") from None
-    return parse_documents(text, source, limits)
+    return parse_documents(text, source, limits, with_config_maps=with_config_maps)
 
 
 def _too_large(source: str, limits: Limits) -> SetupError:

@@ -115,6 +115,12 @@ def block(text, depth):
     return "|\n" + textwrap.indent(text, " " * depth)
 
 
+EVEN = """import epp
+
+class Even(epp.Scorer):
+    def score(self, request, endpoints):
+        return [1.0] * len(endpoints)
+"""
 HOLDERS = {
     "a ConfigMap": f"kind: ConfigMap\ndata:\n  a.yaml: {block(SOUND, 4)}  b.yaml: {block(FAULTY, 4)}",
     "manifests": f"{OTHERS}{SOUND}---\nkind: Deployment\nargs:\n- --config-text\n- {block(FAULTY, 2)}",
@@ -167,12 +173,25 @@ def test_a_file_with_no_config_fails(capsys, tmp_path, text, message):
 
 
 def test_our_own_charts_output_is_checked(capsys, tmp_path):
-    values = {"config": {"plugins": [{"type": "queue-scorer"}]}, "pluginFiles": {"mine.py": "x = {\n"}}
+    files = {"unused.py": "x = {\n", "held.py": EVEN}
+    values = {"config": {"plugins": [{"type": "held:Even"}]}, "pluginFiles": files}
     (tmp_path / "values.yaml").write_text(yaml.safe_dump(values | {"modelServers": {"matchLabels": {"app": "a"}}}))
     helm = [program("helm"), "template", "a", ROOT / "charts" / "epp", "-f", "values.yaml", "--set=image.repository=a"]
     (tmp_path / "rendered.yaml").write_bytes(subprocess.run(helm, stdout=subprocess.PIPE, check=True).stdout)
     assert main(["check", "values.yaml", "rendered.yaml"]) == 0
-    assert capsys.readouterr().out.count("profile default: queue-scorer x1") == 2
+    assert capsys.readouterr().out.count("Even x1") == 2
+
+
+def test_a_module_in_a_config_map_serves_only_that_file(capsys, tmp_path):
+    config = "plugins: [{type: 'held:Even'}]"
+    for name, code in {"sound": EVEN, "broken": EVEN.replace("def score", "def rate")}.items():
+        data = {"config.yaml": config, "held.py": code}
+        (tmp_path / name).write_text(yaml.safe_dump({"kind": "ConfigMap", "data": data}))
+    (tmp_path / "bare").write_text(config)
+    assert main(["check", "sound", "broken", "bare"]) == 1
+    out, err = capsys.readouterr()
+    broken, bare = err.splitlines()
+    assert out.startswith("sound: ok") and "score" in broken and "no module 'held'" in bare
 
 
 @pytest.mark.parametrize("text", ["{}", "parser: {pluginRef: openai-parser}", "dataLayer: {injectDefaults: false}"])
