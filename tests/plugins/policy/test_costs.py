@@ -3,6 +3,8 @@
 import pytest
 
 from epp.experimental import Stage
+from epp.plugins.policy.costs import split_costs
+from epp.plugins.policy.reuse import AGES
 from epp.testing import make_endpoint, make_request
 from tests.harness.policy import SPLIT, Rig, completion, kv
 
@@ -57,15 +59,70 @@ def test_a_long_prompts_wait_counts_at_most_four_times(rig):
 def test_a_prefill_that_stalls_nothing_costs_only_its_own_time(rig):
     speeds = rig.model.fleet.speeds
     speeds.parameters = speeds.parameters._replace(stall=0.0)
-    assert costs_of(rig, completion(4000)).parts(1)["prefill"] == pytest.approx(2 * prefill_seconds(4000, 4000))
+    rig.model.fleet.ledgers[rig.pods[1]].free_at = rig.now + 1
+    parts = costs_of(rig, completion(4000)).parts(1)
+    assert (parts["wait"], parts["prefill"]) == pytest.approx((1, 2 * prefill_seconds(4000, 4000)))
 
 
-def test_copies_and_evictions_cost_as_much_as_they_are_likely_to_be_missed(rig):
+def test_all_but_a_known_wait_takes_longer_on_slower_pods(rig):
+    request = completion(12_000, HISTORY, max_tokens=100)
+    usual = costs_of(rig, request).parts(1)
+    rig.model.fleet.speeds.typical = 3
+    assert costs_of(rig, request).parts(1) == pytest.approx({name: 3 * seconds for name, seconds in usual.items()})
+
+
+def test_only_the_prefill_that_is_left_to_decode_pods_counts(rig):
+    whole = costs_of(rig, completion(4000)).parts(1)["prefill"]
+    rig.model.fleet.traffic.local_prefill = 0.25
+    assert costs_of(rig, completion(4000)).parts(1)["prefill"] == pytest.approx(whole / 4)
+
+
+def test_later_tokens_are_forecast_to_wait_for_the_fleets_usual_prefill(rig):
+    alone = costs_of(rig, completion(4000)).forecast(0).token_seconds
+    rig.model.fleet.traffic.saw_stall(10, rig.now)  # Half of the last 20 s.
+    assert costs_of(rig, completion(4000)).forecast(0).token_seconds == pytest.approx(2 * alone, rel=0.01)
+
+
+def test_each_of_several_answers_is_decoded(rig):
+    one, three = (costs_of(rig, completion(4000, max_tokens=10, n=n)).parts(0)["decode"] for n in (1, 3))
+    assert three == pytest.approx(3 * one)
+
+
+@pytest.mark.parametrize(("held", "uncached"), [(192, 1192), (320, 1000)])
+def test_a_hit_that_saves_less_than_a_step_counts_for_nothing(rig, held, uncached):
+    request = make_request(completion(1000, HISTORY[: 4 * held])["body"])
+    assert rig.model.uncached_tokens(request, rig.pods)[0] == uncached
+
+
+def test_an_evicted_token_counts_by_its_age_and_running_answers_take_room():
+    rig = Rig(1)
+    rig.scrape(rig.pods[0], kv(0, tokens=16_000))
+    for pause in (100, 1):
+        rig.answer(rig.send(completion(6400)), output=1)
+        rig.now += pause
+    order = rig.model.fleet.ledgers[rig.pods[0]].eviction_order
+    chances = [0.1 if age > 10 else 0.9 for age in AGES]
+    assert order.expected_loss(3200 + 6400 + 1000, chances, rig.now) == pytest.approx(640 + 900, abs=5)
+    rig.send(completion(640))
+    assert order.free_tokens == pytest.approx(3200 - 640 - rig.model.fleet.traffic.output_tokens, abs=5)
+
+
+def test_the_parts_of_a_split(rig):
+    fleet, (prefiller, decoder), seconds = rig.model.fleet, rig.pods, prefill_seconds(4000, 4000)
+    fleet.ledgers[prefiller].free_at, fleet.ledgers[decoder].free_at = rig.now + 1 - STEP, rig.now + 2
+    local, remote = split_costs(fleet, (decoder, 4000), ([prefiller], [4000]), 4000, 0.5, rig.now)
+    assert local == pytest.approx((2 + seconds) * (1 + 0.4 * 5) + seconds * (1 + 5))
+    assert remote == pytest.approx((1 + seconds * (1 + 0.3 / (4000 * TOKEN)) + 0.5) * (1 + 0.4 * 5))
+
+
+@pytest.mark.parametrize("stall", [1, 0.2])
+def test_copies_and_evictions_cost_as_much_as_they_are_likely_to_be_missed(rig, stall):
+    rig.model.fleet.speeds.parameters = rig.model.fleet.speeds.parameters._replace(stall=stall)
     for _ in range(20):  # With their answers, these fill the first pod's cache.
         rig.answer(rig.send(completion(8000), rig.pods[0]))
     rig.answer(rig.send(completion(4, HISTORY), rig.pods[0]))
     rig.model.fleet.ledgers[rig.pods[1]].eviction_order.free_tokens = 0
-    request, crowd = completion(12_000, HISTORY, max_tokens=100), 1 + 2.5
+    request, crowd = completion(12_000, HISTORY, max_tokens=100), 1 + 2.5 * stall
     reuse = rig.model.fleet.reuse
     reuse.chances = [0.0] * len(reuse.chances)
     unreused = costs_of(rig, request)

@@ -1,10 +1,12 @@
 """Each learned figure, from a simulated engine that is unlike the priors, through the real Director."""
 
+import math
 from dataclasses import replace
 from random import Random
 
 import pytest
 
+import epp
 from epp.config import load
 from epp.plugins.policy import model
 from epp.plugins.policy.fleet import Fleet
@@ -13,7 +15,8 @@ from epp.simulation.engine import ENGINES
 from epp.simulation.replay import replay
 from epp.simulation.scenario import Scenario
 from epp.simulation.workloads import Arrival
-from tests.harness.policy import CONFIG, SPLIT, STREAM, Rig, completion
+from epp.testing import make_endpoint
+from tests.harness.policy import CONFIG, SPLIT, STREAM, Rig, completion, kv
 from tests.harness.prefixes import reload
 
 SPEC = replace(ENGINES["linear"], step_seconds=6e-3, prefill_token_seconds=100e-6, context_token_seconds=400e-9)
@@ -61,6 +64,78 @@ def test_slots_are_learned_and_that_prefill_stalls_nothing(learn):
 def test_tokens_that_a_decode_pod_fetches_do_not_make_prefill_look_free(learn):
     _, speed = learn(SPEC, gap=0.9, config=SPLIT, prefill_pods=1)
     assert (speed.prefill_token_seconds, speed.relative) == (pytest.approx(100e-6, rel=0.3), 1)
+
+
+def test_the_usual_request_is_learned():
+    rig = Rig(1)
+    for _ in range(2):
+        exchange = rig.send({"body": {"model": "m", "prompt": "word" * 6400}})
+        rig.now += 3
+        rig.answer(exchange, output=16)
+    traffic = rig.model.fleet.traffic
+    assert (traffic.prompt_tokens, traffic.uncached_tokens, traffic.seconds) == (6400, 3200.5, 3)
+    assert traffic.prefill_share(rig.now) == pytest.approx(0.39 / 20 * math.exp(-6 / 20), rel=0.02)
+    assert rig.model.mirrors.usual_answer_tokens == pytest.approx((10 * 256 + 16) / 11)
+
+
+def test_the_share_of_prefill_that_other_pods_take_is_learned():
+    rig = Rig([make_endpoint(labels={"llm-d.ai/role": role}) for role in ("prefill", "decode")], SPLIT)
+    rig.scrape(rig.pods[1], kv(0.1, running=10))
+    for tokens in (40, 3960):
+        rig.send(completion(tokens))
+    assert rig.model.fleet.traffic.local_prefill == pytest.approx(0.01)
+
+
+def test_a_success_ends_the_count_of_failures():
+    rig, loads = Rig(1), []
+    for status in ("500", "500", "200"):
+        rig.answer(rig.send(completion()), status)
+        loads.append(rig.model.fleet.ledgers[rig.pods[0]].load(rig.now))
+    assert loads == [1, 2, 0]
+
+
+def test_capacity_is_learned_from_the_share_in_use_where_no_size_is_reported():
+    rig = Rig(1)
+    rig.send(completion(9372))  # With half an answer and the overhead, 10,000 tokens.
+    rig.scrape(rig.pods[0], epp.ServerMetrics(running=1, waiting=0, kv_cache_usage=0.5))
+    assert rig.model.fleet.ledgers[rig.pods[0]].kv_capacity == 20_000
+
+
+def test_bookings_and_a_servers_own_queue_take_kv_space_and_time():
+    rig = Rig(1)
+    ledger = rig.model.fleet.ledgers[rig.pods[0]]
+    rig.scrape(rig.pods[0], kv(0.5, running=1, waiting=10))
+    assert (ledger.kv_tokens, ledger.free_at - rig.now) == pytest.approx((80_000 + 10 * (1000 + 256), 0.6))
+    rig.send(completion(2000))
+    assert ledger.kv_tokens == 80_000 + 10 * (1000 + 256) + 2000 + 256
+
+
+def test_the_servers_own_count_of_steps_corrects_the_forecast_one():
+    rig = Rig(1)
+    rig.send(completion())
+    for steps in (1000, 1007):
+        rig.scrape(rig.pods[0], epp.ServerMetrics(running=1, waiting=0, extra={"steps_total": steps}))
+        counted = rig.model.fleet.ledgers[rig.pods[0]].steps(rig.now)
+        rig.now += 5
+    assert counted == 7
+
+
+def test_slots_are_remembered_once_a_queue_has_formed_twice_at_the_same_count():
+    rig, slots = Rig(1), []
+    for _ in range(2):
+        rig.answer(rig.send(completion()))
+        for waiting in (2, 0):
+            rig.now += 1
+            rig.scrape(rig.pods[0], kv(0.1, running=4, waiting=waiting))
+            slots.append(rig.model.fleet.ledgers[rig.pods[0]].slots)
+    assert slots == [4, math.inf, 4, 4]
+
+
+def test_old_reuse_fades():
+    reuse = reused_after(3)
+    for turn in range(41, 1041):
+        reuse.saw_release(turn * 1000)
+    assert reuse.chances[0] < 0.6 * 0.9 * 40 / 1040
 
 
 def reused_after(seconds, share=0.9):
