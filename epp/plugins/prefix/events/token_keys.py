@@ -113,6 +113,8 @@ class TokenBlocks(Blocks):
 
 def _aligned_place(prompt: bytes, stored: bytes, step: int) -> int:
     """The block of `prompt` at which `stored` starts, in bytes, or 0. It may run on into the answer."""
+    if len(stored) < step:  # A few of SGLang's small pages, which could stand anywhere.
+        return 0
     at = prompt.rfind(stored[:step])
     while at > 0 and at % step:
         at = prompt.rfind(stored[:step], 0, at - at % step + step)

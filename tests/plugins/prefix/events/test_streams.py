@@ -153,6 +153,14 @@ async def test_a_late_joiner_learns_an_old_prefix_from_a_request_that_continues_
     assert subscriber.cached(A) == [0]
 
 
+async def test_an_orphan_of_a_few_small_pages_is_not_looked_for_in_the_prompts(rig):
+    _, subscriber, tell = await rig.pair(speculativeIndexing=False)
+    await tell(stored(list(range(16)), C[:16]))
+    route(subscriber.director, ids(A))
+    await tell(stored([101], A[32:33], parent=100), stored([201], A[20:21], parent=200))
+    assert (subscriber.cached(A), subscriber.count("skipped", "unknown_parent")) == ([0], 2)
+
+
 @pytest.mark.parametrize("speculative", [True, False])
 async def test_a_prompt_counts_from_when_it_is_sent_until_its_events_are_overdue(rig, speculative):
     _, subscriber, tell = await rig.pair(speculativeIndexing=speculative, speculativeTTL="2s")
