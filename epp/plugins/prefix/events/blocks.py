@@ -11,6 +11,8 @@ SPARE_BITS = 4
 """Dropped from each 64-bit key, since Python keeps an integer of 60 bits in two thirds of the memory."""
 
 _MAX_TIERS = 8
+_MAX_KEYS = 1_000_000
+"""In one tier. A hash that is stored again with other tokens leaves its former key with nothing to remove it."""
 
 
 class Tier:
@@ -93,3 +95,5 @@ class Blocks(ABC):
         """Removals that never arrive must not fill the memory. The oldest stores go, an eighth at a time."""
         if len(tier.by_hash) > limit:
             tier.remove(list(islice(tier.by_hash, len(tier.by_hash) - limit + limit // 8)))
+        if len(tier.keys) > _MAX_KEYS:
+            tier.by_hash, tier.keys = {}, set()

@@ -98,6 +98,13 @@ async def test_memory_is_bounded_when_no_removal_comes(rig):
     assert (subscriber.cached(A), subscriber.cached(C)) == ([0], [64])
 
 
+async def test_memory_is_bounded_when_a_hash_is_stored_again_with_other_tokens(rig, monkeypatch):
+    monkeypatch.setattr("epp.plugins.prefix.events.blocks._MAX_KEYS", 6)
+    _, subscriber, tell = await rig.pair()
+    await tell(*(stored([1, 2, 3, 4], prompt[:64]) for prompt in (A, B, C)))
+    assert [subscriber.cached(each) for each in (A, B, C)] == [[0], [0], [64]]
+
+
 @pytest.mark.parametrize("mishap", ["gap", "restart"])
 async def test_without_replay_a_gap_or_a_restart_drops_what_was_known(rig, mishap):
     publisher, subscriber, tell = await rig.pair()
