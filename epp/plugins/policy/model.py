@@ -121,6 +121,8 @@ class FleetModel(ReadsPrefixes, Forecaster, Bookkeeper, ResponseStart, epp.Respo
         # A failure or a disconnect ends early, and a fallback starts late: neither says how fast the endpoint is.
         if response.outcome is not Outcome.SUCCEEDED or response.endpoint is not response.result.endpoint:
             return
+        if response.status == 101:  # A WebSocket lasts as long as its client likes.
+            return
         fleet, now = self.fleet, self.context.now()
         if (booking := self.bookings.get(request)) is not None:
             self._learn_from_answer(request, response, booking, now)

@@ -16,7 +16,7 @@ from epp.simulation.replay import replay
 from epp.simulation.scenario import Scenario
 from epp.simulation.workloads import Arrival
 from epp.testing import make_endpoint
-from tests.harness.policy import CONFIG, SPLIT, STREAM, Rig, completion, kv
+from tests.harness.policy import CONFIG, INFER, SPLIT, STREAM, Rig, completion, kv
 from tests.harness.prefixes import reload
 
 SPEC = replace(ENGINES["linear"], step_seconds=6e-3, prefill_token_seconds=100e-6, context_token_seconds=400e-9)
@@ -181,3 +181,12 @@ def test_what_was_learned_outlives_a_reload():
     assert rig.scores(completion()) == before
     rig.answer(running)
     assert rig.scores(completion()) == [1, 1, pytest.approx(1 / 3, rel=0.05)]
+
+
+def test_a_long_websocket_does_not_make_its_pod_look_slow():
+    def scores_after(status):
+        rig = Rig()
+        rig.serve(lambda: INFER, (1, 10), status=status)
+        return rig.scores(INFER)
+
+    assert scores_after("101") == [1, 1] != scores_after("200")
