@@ -39,6 +39,10 @@ class Parser(Plugin):
         """Makes the server report usage where it would not. Returns a filter that hides that from the client."""
         return None
 
+    def is_handshake(self, request: Request) -> bool:
+        """Whether a request with an `upgrade` header is parsed with no body, and all that follows passes unread."""
+        return False
+
     def error_body(self, refusal: Reject) -> Any:
         """A refusal as this protocol's JSON; None for OpenAI's error object."""
 

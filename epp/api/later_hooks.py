@@ -16,6 +16,7 @@ T = TypeVar("T")
 LATER_HOOKS: tuple[Callable[..., Any], ...] = (
     Parser.set_field,
     Parser.ask_for_usage,
+    Parser.is_handshake,
     PoolObserver.on_scraped,
     PoolObserver.on_cache_emptied,
     ProfileHandler.stage_of,

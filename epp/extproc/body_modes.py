@@ -12,6 +12,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
 from epp.api.errors import Reject
+from epp.api.experimental_roles import Parser
+from epp.api.later_hooks import later_hook
 from epp.extproc import replies
 from epp.extproc.budget import Budget
 from epp.extproc.messages import BUFFERED, BUFFERED_PARTIAL, DUPLEX, NONE, Message, Modes
@@ -190,15 +192,15 @@ def choose(exchange: Exchange, modes: Modes, ended: bool, budget: Budget, send: 
 
 
 def _class_for(exchange: Exchange, modes: Modes, ended: bool) -> type[RequestBody]:
-    has_parser = exchange.parser is not None
+    request, parser = exchange.request, exchange.parser
     if ended:
         return NoBody
-    if not has_parser and "upgrade" in exchange.request.headers:
+    if "upgrade" in request.headers and (parser is None or later_hook(parser, Parser.is_handshake)(request)):
         return Tunnel
     if modes.request == DUPLEX:
         return DuplexBody
     if modes.request in (BUFFERED, BUFFERED_PARTIAL):
         return BufferedBody
-    if modes.request != NONE and (has_parser or modes.body_comes_unasked):
+    if modes.request != NONE and (parser is not None or modes.body_comes_unasked):
         return StreamedBody
     return UnreadBody

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from epp.api.errors import Reject
 from epp.api.pausing import Pausable, give_way
-from epp.extproc.body_modes import RequestBody
+from epp.extproc.body_modes import RequestBody, Tunnel
 from epp.extproc.budget import Claim
 from epp.extproc.overload import Backlog
 from epp.requestcontrol.director import Director
@@ -71,7 +71,10 @@ class Inbound:
         self.body.begin()
         if self.body.destination_first:
             if self._exchange.parser is not None:
-                self._processor.diagnostics.saw_headers_only()
+                if isinstance(self.body, Tunnel):
+                    self._first_unit = b""  # Its headers are the whole request.
+                else:
+                    self._processor.diagnostics.saw_headers_only()
             self._route()
         else:
             self._advance()

@@ -15,6 +15,7 @@ import yaml
 from aiohttp import web
 from envoy_data_plane.envoy.service.ext_proc import v3 as ext_proc
 
+from tests.harness.backend import converse
 from tests.harness.chart import MODES, render
 from tests.harness.installation import HOSTS, Installation
 from tests.harness.kube import manifest
@@ -212,14 +213,6 @@ async def test_large_prompts_pass_over_http2(installed, backends):
 
 @wirings(*MODES)
 async def test_websockets_are_spread_and_counted_while_open(installed, backends):
-    async def converse(request):
-        socket = web.WebSocketResponse()
-        await socket.prepare(request)
-        await socket.send_str("session.created")
-        async for message in socket:
-            await socket.send_str(message.data)
-        return socket
-
     for backend in backends:
         backend.handler = converse
     async with (
@@ -229,7 +222,7 @@ async def test_websockets_are_spread_and_counted_while_open(installed, backends)
     ):
         sockets = [await session.ws_connect("/v1/realtime?model=m") for _ in range(PLACES)]
         for socket in sockets:
-            assert await socket.receive_str() == "session.created"
+            assert await socket.receive_str() == "session.created for m"
             for text in ("one", "x" * 200_000):
                 await socket.send_str(text)
                 assert await socket.receive_str() == text

@@ -7,10 +7,9 @@ from dataclasses import replace
 
 import aiohttp
 import pytest
-from aiohttp import web
 
 from tests.harness import envoy
-from tests.harness.backend import Backend
+from tests.harness.backend import Backend, converse
 from tests.harness.envoy import DESTINATION, Envoy, Wiring
 from tests.harness.processes import eventually, free_port
 
@@ -101,14 +100,6 @@ async def test_the_gateways_own_answers_pass_whole_and_are_no_servers_errors(sta
 
 
 async def test_websockets_are_routed_spread_and_counted_while_open(stack, session):
-    async def talk(request):
-        socket = web.WebSocketResponse()
-        await socket.prepare(request)
-        await socket.send_str("session.created")
-        async for message in socket:
-            await socket.send_str(message.data)
-        return socket
-
     def in_flight():
         return [sample.value for sample in picker.samples() if sample.name == IN_FLIGHT]
 
@@ -117,14 +108,15 @@ async def test_websockets_are_routed_spread_and_counted_while_open(stack, sessio
 
     backends = await stack.backends(2)
     for backend in backends:
-        backend.handler = talk
+        backend.handler = converse
     picker = stack.picker("--body-timeout=1ms", backends=backends)
     for name, url in gateways(stack, [picker], backends, allow_upgrades).items():
         async with asyncio.timeout(60):
-            sockets = [await session.ws_connect(f"{url}/v1/realtime?model=m") for _ in range(4)]
-            for socket in sockets:
-                assert await socket.receive_str() == "session.created", name
-                for text in ("one", "x" * 200_000):
+            rewrite = {"x-gateway-model-name-rewrite": "other"}
+            sockets = [await session.ws_connect(f"{url}/v1/realtime{q}", headers=rewrite) for q in ("", "?model=m") * 2]
+            for socket, greeting in zip(sockets, ("session.created", "session.created for other") * 2, strict=True):
+                assert await socket.receive_str() == greeting, name
+                for text in ('{"model": "other"}', "x" * 200_000):
                     await socket.send_str(text)
                     assert await socket.receive_str() == text, name
         assert in_flight() == [backend.active for backend in backends] == [2, 2], name

@@ -9,6 +9,16 @@ from aiohttp import web
 from tests.harness.processes import free_port
 
 
+async def converse(request):
+    """A handler that accepts a WebSocket, says which model it was asked for, and then repeats what it hears."""
+    socket = web.WebSocketResponse()
+    await socket.prepare(request)
+    await socket.send_str("session.created" + "".join(f" for {model}" for model in request.query.getall("model", ())))
+    async for message in socket:
+        await socket.send_str(message.data)
+    return socket
+
+
 class Backend:
     """Answers any path with what it received: `served_by`, `path`, `headers`, `sha256`, `size` and `model`.
 

@@ -60,6 +60,13 @@ def test_json_goes_to_the_holder_under_its_new_name(director, path):
     assert json.loads(exchanges[0].request.body) == {"query": 1.10, "model": "hörer"}
 
 
+def test_a_realtime_websocket_goes_to_the_holder_under_its_new_name(director):
+    path, upgrade = "/v1/realtime?a_model=1&model=alias&b=2", {"upgrade": "websocket"}
+    exchanges = [route(director, b"", path, upgrade, "GET") for _ in range(4)]
+    assert {exchange.response.endpoint.name for exchange in exchanges} == {"pod-1"}
+    assert exchanges[0].request.headers[":path"] == path.replace("alias", "h%C3%B6rer")
+
+
 @pytest.mark.parametrize(
     ("content_type", "body", "model"),
     [
