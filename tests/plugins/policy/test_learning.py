@@ -86,6 +86,15 @@ def test_the_share_of_prefill_that_other_pods_take_is_learned():
     assert rig.model.fleet.traffic.local_prefill == pytest.approx(0.01)
 
 
+def test_slowness_fades_as_requests_are_placed_though_nothing_new_is_measured():
+    rig = Rig(3)
+    rig.serve(completion, [0.1, 0.1, 0.3], rounds=4)
+    rig.now += 130
+    assert rig.scores(completion())[2] < 0.5
+    rig.answer(rig.send(completion()))
+    assert rig.scores(completion()) == [1, 1, 1]
+
+
 def test_a_success_ends_the_count_of_failures():
     rig, loads = Rig(1), []
     for status in ("500", "500", "200"):
