@@ -217,6 +217,8 @@ class ResponseStart(Plugin):
 
 
 class ResponseMetadata(Plugin):
+    """Tells the gateway about a finished response, such as its cost for a rate limit."""
+
     @abstractmethod
     def metadata(self, request: Request, response: Response) -> Mapping[str, Mapping[str, Any]]:
         """JSON values for the gateway's dynamic metadata, by namespace and key. Asked at the end of a response's body.
@@ -226,6 +228,8 @@ class ResponseMetadata(Plugin):
 
 
 class PodWatcher(Plugin):
+    """Follows the labels of pods that need not be in the pool."""
+
     pod_selector: str = ""
     """Set it in `setup`, in kubectl's syntax. It selects from all the pods of the pool's namespace."""
 
