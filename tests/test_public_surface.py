@@ -148,7 +148,9 @@ def surface():
 
 def test_the_public_surface_is_kept():
     current, recorded = surface(), set(SNAPSHOT.read_text().splitlines())
-    assert not sorted(recorded - current), "these were removed or changed, which breaks programs that use them"
+    before_a_new_choice = {re.sub(r" or \w+ default=", " default=", line) for line in current}
+    lost = recorded - current - before_a_new_choice
+    assert not sorted(lost), "these were removed or changed, which breaks programs that use them"
     assert not sorted(current - recorded), "these are new: record them with `python -m tests.test_public_surface`"
 
 
