@@ -23,7 +23,8 @@ BURST_SECONDS = 2.0
 _SHEDDING_SECONDS = 1.0
 """How long after a refusal the backlog is still kept short, even if it empties."""
 _SMALL_BYTES = 8192
-_ACCEPT_SECONDS = 0.001
+_ACCEPT_SECONDS, _ACCEPT_ROUNDS = 0.001, 8
+"""grpcio accepts a call on a thread of its own, and then over several rounds of the loop, however long those take."""
 _LONGEST_REST_SECONDS = 0.04
 _BUSY_WINDOW_SECONDS = 10.0
 
@@ -93,6 +94,7 @@ class Backlog:
         self._served_at: deque[float] = deque()
         self._standing_since = self._slice_ended_at = self._spent = 0.0
         self._is_due = False
+        self._rested_at, self._quiet_rounds = 0.0, 0
 
     def run_at_once(self, work: Callable[[], None]) -> bool:
         """Does a request's work if the slice has time left, and returns whether it did."""
@@ -139,13 +141,12 @@ class Backlog:
         return len(served_at)
 
     def _end_slice(self) -> None:
-        self._spent, self._is_due, self._slice_ended_at = 0.0, True, self._now()
+        self._spent, self._is_due, self._slice_ended_at, self._quiet_rounds = 0.0, True, self._now(), 0
         self._schedule(self._serve)
 
     def _serve(self) -> None:
         now = started = self._now()
-        if self._should_let_calls_in(now):
-            asyncio.get_running_loop().call_later(_ACCEPT_SECONDS, self._serve)
+        if self._overload.slow_to_accept and self._lets_calls_in(now):
             return
         while self._bands:
             if now - started >= SLICE_SECONDS:
@@ -159,10 +160,16 @@ class Backlog:
         self._served_lately(now)
         self._spent, self._is_due = now - started, False
 
-    def _should_let_calls_in(self, now: float) -> bool:
-        overload, ended_at = self._overload, self._slice_ended_at
-        is_accepting = now - max(ended_at, overload.last_arrival) < _ACCEPT_SECONDS
-        return overload.slow_to_accept and is_accepting and now - ended_at < _LONGEST_REST_SECONDS
+    def _lets_calls_in(self, now: float) -> bool:
+        """Puts the next slice off while calls are still arriving, and returns whether it did."""
+        if self._quiet_rounds and self._overload.last_arrival >= self._rested_at:
+            self._quiet_rounds = 1
+        if self._quiet_rounds > _ACCEPT_ROUNDS or now - self._slice_ended_at >= _LONGEST_REST_SECONDS:
+            return False
+        self._rested_at, self._quiet_rounds = now, self._quiet_rounds + 1
+        pause = _ACCEPT_SECONDS if self._quiet_rounds == _ACCEPT_ROUNDS // 2 else 0
+        asyncio.get_running_loop().call_later(pause, self._serve)
+        return True
 
     def _refuse_one_overdue(self, now: float) -> bool:
         """Such a request was let in during a burst, or has been overtaken by more important ones."""
