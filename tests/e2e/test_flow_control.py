@@ -153,7 +153,7 @@ async def test_every_gauge_returns_to_zero_however_clients_leave(stack):
         "llm_d_epp_request_running": 2,
         "llm_d_epp_inflight_requests": 2,
         "llm_d_epp_extproc_streams_inflight": 3,
-        "inference_extension_flow_control_pool_saturation": 1,
+        "inference_extension_flow_control_pool_saturation": 2,  # The decode stage's and the effective one.
     }
 
     def read(*more):

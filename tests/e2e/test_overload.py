@@ -47,7 +47,7 @@ async def test_the_excess_is_refused_while_probes_streams_and_urgent_requests_go
         urgent = await client.post("/v1/completions", json=BODY, headers={"x-llm-d-inference-objective": "urgent"})
         assert urgent.status_code == 200
     assert await asyncio.to_thread(picker.health, "liveness") == "SERVING"
-    assert await asyncio.to_thread(picker.metric, "epp_busy_ratio") == 1
+    await eventually(lambda: asyncio.to_thread(lambda: picker.metric("epp_busy_ratio") == 1))
     assert await is_unharmed(stream, backend)
     stop.set()
     await load

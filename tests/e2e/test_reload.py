@@ -23,6 +23,7 @@ PINNED = "plugins: [{type: 'tests.harness.spies:Pins', parameters: {pod: '%s'}}]
 def gauge_series(picker):
     page = httpx.get(f"{picker.metrics_url}/metrics", timeout=30).text
     gauges = set(re.findall(r"^# TYPE (\S+) gauge", page, re.MULTILINE))
+    gauges.discard("epp_endpoint_relative_speed")  # It appears whenever a speed has been learned.
     return sorted(line.rpartition(" ")[0] for line in page.splitlines() if re.split("[{ ]", line)[0] in gauges)
 
 

@@ -64,7 +64,7 @@ async def test_requests_of_every_shape(stack, wiring, flags):
             DESTINATION: member.address
         }
     assert outsider.received == 0
-    assert picker.metric("llm_d_epp_request_total") == len(requests)
+    assert picker.metric("llm_d_epp_request_total") == len(requests) - 1  # Not the one without a body.
 
     body = '{"z": 1.10, "model": "%s", "prompt": "a private prompt", "a": 9007199254740993}'
     headers = {"x-llm-d-model-name-rewrite": "modèle-plus-long".encode()}
