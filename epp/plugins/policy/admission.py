@@ -213,7 +213,10 @@ class AdaptiveAdmission(
             return 1.0
         decoding = slots = 0.0
         for ledger in ledgers:
-            decoding += ledger.timings(now)[0] / min((each.token_limit for each in ledger.bookings), default=math.inf)
+            # More pods cannot meet a limit that an idle one would miss, so such a limit must not drive an autoscaler.
+            idle_step = fleet.speeds.prices.steps * fleet.speeds.slowness(ledger.endpoint, now)
+            limits = (each.token_limit for each in ledger.bookings if each.token_limit > idle_step)
+            decoding += ledger.timings(now)[0] / min(limits, default=math.inf)
             slots += ledger.load(now) / ledger.slots
         time = fleet.traffic.prefill_share(now) + decoding / len(ledgers)
         return max(time, slots / len(ledgers), sum(map(self._leases.share_in_use, ledgers)) / len(ledgers))

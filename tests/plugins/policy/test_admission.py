@@ -150,6 +150,12 @@ def test_headroom_falls_with_the_scarcest_resource():
     assert rig.plugin(AdaptiveAdmission).saturation(rig.pods) == 0.99
 
 
+def test_a_limit_that_no_pod_could_meet_takes_no_headroom():
+    rig = admitting()
+    rig.send(completion(40) | {"headers": {"x-llm-d-slo-tpot-ms": "0.01"}}, rig.pods[0])
+    assert gauge(rig.director, "epp_fleet_headroom")[()] > 0.9
+
+
 def test_under_flow_control_it_serves_more_agents_than_the_caches_hold_and_starves_none():
     turns = [
         Arrival(turn, 10_240, 30, range(20 * user, 20 * user + 20), str(user), pause=0.5, timed=False)
