@@ -14,9 +14,9 @@ from tests.llm.test_vllm import HOSTS, ports  # noqa: F401 - the fixture that st
 
 pytestmark = [pytest.mark.llm, pytest.mark.timeout(3600)]
 
-SESSIONS, TURNS = 10, 24
+SESSIONS, TURNS = 28, 16
 SHARED_TOKENS, OPENING_TOKENS, TURN_TOKENS = 128, 640, 8
-"""Each cache of 3,072 tokens holds three or four such sessions."""
+"""Each cache of 8,192 tokens holds about ten such sessions."""
 
 
 async def play_sessions(url):
