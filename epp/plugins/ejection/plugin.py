@@ -102,9 +102,12 @@ class OutlierEjection(Prober, Steerer, Bookkeeper, ResponseStart, epp.ResponseCo
             assignment = None
         attempt = self._attempts[request] = Attempt(endpoints, stages.values(), placement.placed_at, assignment)
         self._judge.begin(attempt)
-        self._forget_the_recovered(placement)
+        if self._monitor.watched:
+            self._forget_the_recovered(placement)
+        if not request.stream:
+            return
         record = self._monitor.records[placement.endpoint]
-        if request.stream and (record.streams_to_read or attempt.assignment):
+        if record.streams_to_read or attempt.assignment:
             request.needs_response_body = True
             record.streams_to_read = max(0, record.streams_to_read - 1)
 

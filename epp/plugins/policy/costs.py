@@ -53,12 +53,24 @@ def serving_costs(
     fleet: Fleet, ledgers: Sequence[Ledger], uncached: Sequence[int], prompt: int, output: float, now: float
 ) -> Costs:
     """For endpoints that decode. `uncached` has the tokens that each would have to prefill."""
+    return Costs(_SERVING_PARTS, _serving_rows(fleet, ledgers, uncached, prompt, output, now))
+
+
+def usual_cost(fleet: Fleet, ledger: Ledger, now: float) -> float:
+    """What a usual request would cost on one endpoint that decodes."""
+    traffic = fleet.traffic
+    uncached, prompt = int(traffic.uncached_tokens), int(traffic.prompt_tokens)
+    return _serving_rows(fleet, (ledger,), (uncached,), prompt, traffic.output_tokens, now)[0][0]
+
+
+def _serving_rows(
+    fleet: Fleet, ledgers: Sequence[Ledger], uncached: Sequence[int], prompt: int, output: float, now: float
+) -> list[tuple[float, ...]]:
     speeds, traffic = fleet.speeds, fleet.traffic
     unusual, typical, step_price = speeds.unusual(now), speeds.typical, speeds.prices.steps
     token_price, context_price, attention, stall = speeds.parameters
     mean_load, mean_kv_usage = fleet.mean_use(ledgers)
-    own_context = context_weight(prompt, output)
-    usual_context = context_weight(traffic.prompt_tokens, traffic.output_tokens)
+    own_context = float(context_weight(prompt, output))
     least = min(uncached)
     least_seconds = speeds.prefill_work(least, prompt) * token_price
     local, stretch = traffic.local_prefill, 1 / (1 - traffic.prefill_share(now))
@@ -69,23 +81,27 @@ def serving_costs(
     chances = fleet.reuse.chances
     miss_weight, copy_weight = MISS_WEIGHT * mean_kv_usage, COPY_WEIGHT * crowd * chances[0]
     evicted_price = EVICTION_WEIGHT * crowd * typical * token_price * (1 + attention * prompt / 2)
-    # Otherwise a shared system prompt would keep every session on one pod, while other caches stood empty.
-    holder = ledgers[uncached.index(least)].eviction_order
-    let_off = fleet.reuse.lost_tokens(now) + max(0.0, least + output - holder.free_tokens)
+    usual_context, let_off = context_weight(traffic.prompt_tokens, traffic.output_tokens), 0.0
+    if len(ledgers) > 1:
+        # Otherwise a shared system prompt would keep every session on one pod, while other caches stood empty.
+        holder = ledgers[uncached.index(least)].eviction_order
+        let_off = fleet.reuse.lost_tokens(now) + max(0.0, least + output - holder.free_tokens)
 
-    rows = []
+    # The loop keeps to floats, since Python's arithmetic is much slower where they meet integers.
+    rows: list[tuple[float, ...]] = []
     for ledger, new in zip(ledgers, uncached, strict=True):
         endpoint, order = ledger.endpoint, ledger.eviction_order
         slowness = unusual.get(endpoint, typical) if unusual else typical
         load = ledger.load(now) if ledger.failures else endpoint.in_flight + ledger.bypassing
-        context: float = ledger.context_tokens
-        if (unseen := load - len(ledger.bookings)) > 0:  # Other replicas' requests, and those that went round us.
+        context = float(ledger.context_tokens)
+        if (unseen := load - len(ledger.bookings)) > 0.0:  # Other replicas' requests, and those that went round us.
             context += unseen * usual_context
         step = slowness * (step_price + context_price * context)
         ahead = ledger.free_at - now if ledger.free_at > now else 0.0
-        if load + 1 > ledger.slots:
+        if load + 1.0 > ledger.slots:
             ahead += ledger.slot_wait(load, step)
-        evicts = new + output > order.free_tokens
+        needed = new + output
+        evicts = needed > order.free_tokens
         seconds, extra = least_seconds, 0.0
         if new > least:
             seconds = new * (1 + attention * (prompt - new / 2)) * token_price
@@ -96,19 +112,19 @@ def serving_costs(
         excess = ledger.kv_tokens + new + output - ledger.kv_capacity
 
         wait = ahead * wait_weight
-        prefill = slowness * ((least_seconds + extra) * local * (1 + stall * load) + unavoidable)
+        prefill = slowness * ((least_seconds + extra) * local * (1.0 + stall * load) + unavoidable)
         decode = STEP_WEIGHT * step_price + context_price * (CONTEXT_WEIGHT * context + load * own_context)
         decode *= slowness * output
-        overflow = OVERFLOW_WEIGHT * excess * token_price * slowness if excess > 0 else 0.0
+        overflow = OVERFLOW_WEIGHT * excess * token_price * slowness if excess > 0.0 else 0.0
         eviction = slowness * extra * (miss_weight * load + copy_weight)
         if evicts and copy_weight:
-            eviction += evicted_price * order.expected_loss(new + output, chances, now)
+            eviction += evicted_price * order.expected_loss(needed, chances, now)
 
         first_token = (ahead if ahead > 1.5 * step else 1.5 * step) + seconds * slowness
         token = (step + slowness * context_price * own_context) * stretch
         total = wait + prefill + decode + overflow + eviction
         rows.append((total, wait, prefill, decode, overflow, eviction, first_token, token))
-    return Costs(_SERVING_PARTS, rows)
+    return rows
 
 
 def prefill_costs(fleet: Fleet, ledgers: Sequence[Ledger], uncached: Sequence[int], prompt: int, now: float) -> Costs:

@@ -27,7 +27,7 @@ class Fleet:
 
     def mean_use(self, ledgers: Sequence[Ledger]) -> tuple[float, float]:
         """The mean load and KV use. In a large pool they are the pool's, since a short list would flatter them."""
-        if ranked := len(self.ranking):
+        if ranked := len(self.ranking.ranks):
             return self.ranking.total_load / ranked, self.ranking.total_kv_usage / ranked
         load = kv_usage = 0.0
         for ledger in ledgers:

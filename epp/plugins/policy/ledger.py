@@ -32,6 +32,8 @@ class Booking:
     ledger: "Ledger"
     prefill_tokens: int
     prefill_work: float
+    stall_seconds: float
+    """For how long its prefill was forecast to hold up the others."""
     context_tokens: int
     kv_tokens: int
     position: float
@@ -130,6 +132,7 @@ class Ledger:
             ledger=self,
             prefill_tokens=prefill_tokens,
             prefill_work=work,
+            stall_seconds=stall,
             context_tokens=context_tokens,
             kv_tokens=kv_tokens,
             position=self.prefill_booked,
@@ -179,7 +182,7 @@ class Ledger:
             self._advance(at)
         self._reported_idle = metrics is not None and metrics.running == 0 and not metrics.waiting
         self._queue_ends_at, self.free_at = -math.inf, self._prefill_ends_at
-        self.bypassing = min(endpoint.load - endpoint.in_flight, _LONGEST_QUEUE)
+        self.bypassing = float(min(endpoint.load - endpoint.in_flight, _LONGEST_QUEUE))
         if metrics is None:
             self.kv_usage, self.kv_capacity, self.slots = 0.0, math.inf, math.inf
             return

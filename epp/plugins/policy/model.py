@@ -11,13 +11,14 @@ from epp.experimental import (
     Outcome,
     Placement,
     PoolObserver,
+    PrefixMatch,
     ResponseStart,
     Speed,
     Stage,
 )
-from epp.plugins.policy.costs import prefill_costs, serving_costs
+from epp.plugins.policy.costs import prefill_costs, serving_costs, usual_cost
 from epp.plugins.policy.fleet import Fleet
-from epp.plugins.policy.ledger import Booking, context_weight
+from epp.plugins.policy.ledger import Booking, Ledger, context_weight
 from epp.plugins.policy.ranking import HOLDERS, LARGE_POOL
 from epp.plugins.prefix.producer import ApproxPrefixCacheProducer
 from epp.plugins.prefix.reader import ReadsPrefixes
@@ -86,7 +87,7 @@ class FleetModel(ReadsPrefixes, Forecaster, Bookkeeper, ResponseStart, epp.Respo
     def least_prefill_seconds(self, request: epp.Request) -> float:
         """The request's prefill on a typical endpoint that held as much of it as any does."""
         speeds, prompt = self.fleet.speeds, request.prompt_tokens
-        work = speeds.prefill_work(max(1, prompt - self._most_cached(request)), prompt)
+        work = speeds.prefill_work(max(1, prompt - _most_cached(self.prefixes.match(request))), prompt)
         return speeds.typical * speeds.prices.prefill_tokens * work
 
     def shortlist(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> list[int]:
@@ -100,16 +101,16 @@ class FleetModel(ReadsPrefixes, Forecaster, Bookkeeper, ResponseStart, epp.Respo
         return endpoints if len(endpoints) <= LARGE_POOL else [endpoints[n] for n in self.shortlist(request, endpoints)]
 
     def on_placed(self, request: epp.Request, placement: Placement) -> None:
-        ranking = self.fleet.ranking
+        ranking, ledger, now = self.fleet.ranking, self.fleet.ledgers[placement.endpoint], self.context.now()
         if has_prompt(request) and placement.stage in (Stage.SERVE, Stage.PREFILL):
-            self._book(request, placement)
+            self._book(request, placement, ledger, now)
         elif placement.stage is Stage.SERVE:
             self._loads_at_start[request] = placement.endpoint.load
         self._rank_newcomers()
-        self._reassess(placement.endpoint)
-        if len(ranking):  # Other replicas' load, and time, change an endpoint's cost with no event here.
+        self._reassess(ledger)
+        if ranking.ranks:  # Other replicas' load, and time, change an endpoint's cost with no event here.
             ranking.turn += 1
-            self._reassess(ranking.members[ranking.turn % len(ranking.members)])
+            self._reassess(self.fleet.ledgers[ranking.members[ranking.turn % len(ranking.members)]])
 
     def on_start(self, request: epp.Request, response: epp.Response) -> None:
         booking = self.bookings.get(request)
@@ -143,52 +144,46 @@ class FleetModel(ReadsPrefixes, Forecaster, Bookkeeper, ResponseStart, epp.Respo
                 fleet.traffic.saw_success(max(1e-3, now - placement.placed_at))
         elif why in _FAILURES and request.does_inference:
             ledger.saw_failure(now)
-        self._reassess(endpoint)
+        self._reassess(ledger)
 
     def on_scraped(self, endpoint: epp.Endpoint) -> None:
         ledger = self.fleet.ledgers[endpoint]
         capacity = ledger.kv_capacity
         ledger.read_metrics()
         if self.mirrors.sharing or ledger.kv_capacity != capacity:  # Nothing else changes a mirror unannounced.
-            self._reassess(endpoint)
+            self._reassess(ledger)
         else:
             self._rank(endpoint)
 
     def on_cache_emptied(self, endpoint: epp.Endpoint) -> None:
-        self._reassess(endpoint)
+        self._reassess(self.fleet.ledgers[endpoint])
 
     def on_endpoint_removed(self, endpoint: epp.Endpoint) -> None:
         self.fleet.ledgers.pop(endpoint)  # Each holds the other, and would wait for a full garbage collection.
 
-    def _most_cached(self, request: epp.Request) -> int:
-        match = self.prefixes.match(request)
-        return sum(map(match.cached_tokens, match.longest(1)))
-
-    def _book(self, request: epp.Request, placement: Placement) -> None:
-        fleet, endpoint, prompt, now = self.fleet, placement.endpoint, request.prompt_tokens, self.context.now()
-        ledger, traffic = fleet.ledgers[endpoint], fleet.traffic
-        tokens = max(1, prompt - self.prefixes.match(request).cached_tokens(endpoint))
+    def _book(self, request: epp.Request, placement: Placement, ledger: Ledger, now: float) -> None:
+        fleet, endpoint, prompt = self.fleet, placement.endpoint, request.prompt_tokens
+        match, traffic = self.prefixes.match(request), fleet.traffic
+        tokens = max(1, prompt - match.cached_tokens(endpoint))
         if placement.stage is Stage.PREFILL:
             self.bookings[placement] = ledger.book(now, tokens, prompt, 0, tokens)
             return
         output, split = traffic.expected_output(request), _is_split(request)
         if self.bookings.get(request) is None:  # A fallback is not another use of the prompt.
-            fleet.reuse.saw_prompt(self.mirrors.last_used(request), self._most_cached(request), now)
+            fleet.reuse.saw_prompt(self.mirrors.last_used(request), _most_cached(match), now)
             traffic.saw_prompt(prompt, tokens, split)
         booking = ledger.book(now, 0 if split else tokens, prompt, context_weight(prompt, output), tokens + int(output))
         self.bookings[placement] = self.bookings[request] = booking
         all_requests = max(1, endpoint.in_flight) / len(ledger.bookings)  # Other replicas prefill as much as we do.
-        stall = booking.prefill_work * ledger.timings(now)[1] * all_requests
-        traffic.saw_stall(stall / max(1, len(self.context.endpoints)), now)
+        traffic.saw_stall(booking.stall_seconds * all_requests / max(1, len(self.context.endpoints)), now)
         self.mirrors.usual_answer_tokens = traffic.output_tokens
         fleet.speeds.review(now)
 
-    def _reassess(self, endpoint: epp.Endpoint) -> None:
+    def _reassess(self, ledger: Ledger) -> None:
         """Brings up to date what scoring reads of an endpoint, and must not work out afresh for each request."""
-        ledger = self.fleet.ledgers[endpoint]
         answers = len(ledger.bookings) * self.fleet.traffic.output_tokens
-        ledger.eviction_order.read(self.mirrors.mirror(endpoint), answers)
-        self._rank(endpoint)
+        ledger.eviction_order.read(self.mirrors.mirror(ledger.endpoint), answers)
+        self._rank(ledger.endpoint)
 
     def _rank_newcomers(self) -> None:
         if (members := self.context.endpoints) is not self.fleet.ranking.members:
@@ -196,14 +191,11 @@ class FleetModel(ReadsPrefixes, Forecaster, Bookkeeper, ResponseStart, epp.Respo
                 self._rank(endpoint, is_new=True)
 
     def _rank(self, endpoint: epp.Endpoint, is_new: bool = False) -> None:
-        fleet, traffic = self.fleet, self.fleet.traffic
-        if is_new or endpoint in fleet.ranking:
-            ledger, usual = fleet.ledgers[endpoint], [int(traffic.uncached_tokens)]
-            costs = serving_costs(
-                fleet, [ledger], usual, int(traffic.prompt_tokens), traffic.output_tokens, self.context.now()
-            )
-            load = endpoint.in_flight + ledger.bypassing
-            fleet.ranking.rank(endpoint, costs.total(0) / fleet.speeds.typical, load, ledger.kv_usage)
+        fleet = self.fleet
+        if is_new or endpoint in fleet.ranking.ranks:
+            ledger = fleet.ledgers[endpoint]
+            cost = usual_cost(fleet, ledger, self.context.now()) / fleet.speeds.typical
+            fleet.ranking.rank(endpoint, cost, endpoint.in_flight + ledger.bypassing, ledger.kv_usage)
 
     def _learn_from_answer(self, request: epp.Request, response: epp.Response, booking: Booking, now: float) -> None:
         """It needs usage, or at least a stream whose events can be counted."""
@@ -239,9 +231,13 @@ def has_prompt(request: epp.Request) -> bool:
     return request.prompt_tokens > 0 and (request.generates_text or request.operation == "embedding")
 
 
+def _most_cached(match: PrefixMatch) -> int:
+    return sum(map(match.cached_tokens, match.longest(1)))
+
+
 def _is_split(request: epp.Request) -> bool:
     result = request.result
-    return result is not None and any(result.stages.get(profile) is Stage.PREFILL for profile in result.picks)
+    return result is not None and Stage.PREFILL in map(result.stages.get, result.picks)
 
 
 def _shows_first_token(request: epp.Request, response: epp.Response) -> bool:

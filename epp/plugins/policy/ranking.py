@@ -3,7 +3,6 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
 from itertools import count, islice
-from typing import NamedTuple
 
 import epp
 from epp.experimental import Shortlister
@@ -14,13 +13,8 @@ CHEAPEST = 8
 IN_TURN = 3
 """Endpoints that take turns on the list, for the sake of whatever the order leaves out."""
 
-
-class _Rank(NamedTuple):
-    cost: float
-    serial: int
-    endpoint: epp.Endpoint
-    load: float
-    kv_usage: float
+_Rank = tuple[float, int, epp.Endpoint, float, float]
+"""A cost, a serial number that breaks ties, and the endpoint with its load and KV use."""
 
 
 class Ranking:
@@ -30,28 +24,22 @@ class Ranking:
         self.members: Sequence[epp.Endpoint] = ()
         self.turn = 0
         self.total_load = self.total_kv_usage = 0.0
-        self._ranks: dict[epp.Endpoint, _Rank] = {}
+        self.ranks: dict[epp.Endpoint, _Rank] = {}
         self._order: list[_Rank] = []
         self._serials = count()
         self._positions: tuple[Sequence[epp.Endpoint], dict[epp.Endpoint, int]] = ((), {})
 
-    def __len__(self) -> int:
-        return len(self._order)
-
-    def __contains__(self, endpoint: epp.Endpoint) -> bool:
-        return endpoint in self._ranks
-
     def set_members(self, members: Sequence[epp.Endpoint]) -> list[epp.Endpoint]:
         """Returns those that have yet to be ranked."""
         self.members, ranked = members, members if len(members) > LARGE_POOL else ()
-        for endpoint in self._ranks.keys() - ranked:
+        for endpoint in self.ranks.keys() - ranked:
             self._remove(endpoint)
-        return [endpoint for endpoint in ranked if endpoint not in self._ranks]
+        return [endpoint for endpoint in ranked if endpoint not in self.ranks]
 
     def rank(self, endpoint: epp.Endpoint, cost: float, load: float, kv_usage: float) -> None:
-        if endpoint in self._ranks:
+        if endpoint in self.ranks:
             self._remove(endpoint)
-        rank = self._ranks[endpoint] = _Rank(cost, next(self._serials), endpoint, load, kv_usage)
+        rank = self.ranks[endpoint] = (cost, next(self._serials), endpoint, load, kv_usage)
         insort(self._order, rank)
         self.total_load += load
         self.total_kv_usage += kv_usage
@@ -62,12 +50,12 @@ class Ranking:
             self._positions = (tuple(endpoints), dict(zip(endpoints, count())))
         positions = self._positions[1]
         holding = (positions[endpoint] for endpoint in holders if endpoint in positions)
-        cheapest = (positions[rank.endpoint] for rank in self._order if rank.endpoint in positions)
+        cheapest = (positions[endpoint] for _, _, endpoint, _, _ in self._order if endpoint in positions)
         in_turn = [(self.turn * IN_TURN + n) % len(endpoints) for n in range(IN_TURN)]
         return list(dict.fromkeys([*islice(holding, HOLDERS), *islice(cheapest, CHEAPEST), *in_turn]))
 
     def _remove(self, endpoint: epp.Endpoint) -> None:
-        rank = self._ranks.pop(endpoint)
-        del self._order[bisect_left(self._order, rank[:2])]
-        self.total_load = max(0.0, self.total_load - rank.load)
-        self.total_kv_usage = max(0.0, self.total_kv_usage - rank.kv_usage)
+        rank = _, _, _, load, kv_usage = self.ranks.pop(endpoint)
+        del self._order[bisect_left(self._order, rank)]
+        self.total_load = max(0.0, self.total_load - load)
+        self.total_kv_usage = max(0.0, self.total_kv_usage - kv_usage)

@@ -1,7 +1,9 @@
 """How likely an idle token in a cache is to be asked for again, by its age. It is learned from the traffic."""
 
 import math
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import accumulate, pairwise
 
 AGES = (0.0, *(2.0**power for power in range(-1, 10)))
@@ -19,8 +21,8 @@ _RENT = 1.2
 """Keeping a whole cache idle for a second is taken to cost this many seconds of its endpoint's time."""
 
 
-def age_bin(seconds: float) -> int:
-    return int(seconds * 2).bit_length() if seconds < AGES[-1] else len(AGES) - 1
+age_bin: Callable[[float], int] = partial(bisect_right, AGES[1:])
+"""The bin that an age in seconds falls in."""
 
 
 class Reuse:

@@ -55,4 +55,6 @@ class Traffic:
         return request.choices * max(1.0, self.output_tokens if limit is None else min(limit, self.output_tokens))
 
     def _faded_share(self, now: float) -> float:
-        return self._stalled_share * math.exp(min(0.0, self._stalled_at - now) / _PREFILL_MEMORY_SECONDS)
+        if now <= self._stalled_at:
+            return self._stalled_share
+        return self._stalled_share * math.exp((self._stalled_at - now) / _PREFILL_MEMORY_SECONDS)

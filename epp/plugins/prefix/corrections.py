@@ -27,12 +27,9 @@ class Corrections:
     def __init__(self, tree: PrefixTree[epp.Endpoint]) -> None:
         self._tree = tree
         self._bytes, self._tokens = 1000.0 * BYTES_PER_TOKEN, 1000.0
-        self._evidence = epp.Slot(lambda _: _Evidence())
-
-    @property
-    def scale(self) -> float:
+        self.scale = 1.0
         """The estimated tokens in one real token, over the pool's recent prompts."""
-        return self._bytes / self._tokens / BYTES_PER_TOKEN
+        self._evidence = epp.Slot(lambda _: _Evidence())
 
     def room(self, endpoint: epp.Endpoint) -> float:
         return self._evidence[endpoint].room
@@ -44,6 +41,7 @@ class Corrections:
             return False
         if size >= _LEAST_TELLING_BYTES:
             self._bytes, self._tokens = self._bytes * _MEMORY + size, self._tokens * _MEMORY + tokens
+            self.scale = self._bytes / self._tokens / BYTES_PER_TOKEN
         return True
 
     def saw_hit(self, lease: Lease[epp.Endpoint], blocks: float, hit: float, engine_block: float) -> None:

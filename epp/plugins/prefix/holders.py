@@ -47,4 +47,4 @@ class Holders(Mapping[H, int]):
         return sum(1 for _ in self)
 
     def __bool__(self) -> bool:
-        return any(True for _ in self)
+        return any(self._few.values()) or any(True for _ in self)

@@ -1,7 +1,6 @@
 """What the approximate index has learned of the pool's caches. It outlives a reload."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import epp
 from epp.plugins.prefix.corrections import Corrections
@@ -12,38 +11,37 @@ _HISTORY_BLOCKS = 2_000_000
 _HISTORY_PROMPTS = 32_768
 
 
-@dataclass(frozen=True, slots=True)
+class EndpointCache(Cache[epp.Endpoint]):
+    __slots__ = ("reported_tokens",)
+
+    def __init__(self, endpoint: epp.Endpoint) -> None:
+        super().__init__(endpoint, 0)
+        self.reported_tokens = 0
+        """Its capacity, from the last scrape that had one."""
+
+
 class Mirror:
-    """One endpoint's cache, in the tokens of `request.prompt_tokens`' estimate."""
+    """One endpoint's cache as it stands, in the tokens of `request.prompt_tokens`' estimate. Read it at once."""
 
-    cache: Cache[epp.Endpoint]
-    block_tokens: int
+    __slots__ = ("block_tokens", "cache", "capacity", "idle_tokens", "running")
 
-    @property
-    def capacity(self) -> int:
-        return self.cache.capacity * self.block_tokens
-
-    @property
-    def running(self) -> int:
+    def __init__(self, cache: Cache[epp.Endpoint], block_tokens: int) -> None:
+        self.cache, self.block_tokens = cache, block_tokens
+        self.capacity = cache.capacity * block_tokens
+        self.running = cache.leased * block_tokens
         """The prompts of the requests that are placed there. A block that they share counts once."""
-        return self.cache.leased * self.block_tokens
-
-    @property
-    def idle_tokens(self) -> float:
+        self.idle_tokens = (cache.idle + cache.unmatchable) * block_tokens
         """Prompts and answers that no request is using."""
-        return (self.cache.idle + self.cache.unmatchable) * self.block_tokens
 
     def idle(self) -> Iterator[tuple[float, float]]:
         """When each part fell idle, and its tokens, in the order of eviction."""
-        return ((since, blocks * self.block_tokens) for since, blocks in self.cache.by_age())
+        return self.cache.by_age(float(self.block_tokens))
 
 
 class Mirrors:
     def __init__(self) -> None:
         self.tree: PrefixTree[epp.Endpoint] = PrefixTree()
-        self.caches: epp.Slot[Cache[epp.Endpoint]] = epp.Slot(lambda endpoint: Cache(endpoint, 0))
-        self.reported_tokens: epp.Slot[int] = epp.Slot()
-        """Each endpoint's capacity, from the last scrape that had one."""
+        self.caches = epp.Slot(EndpointCache)
         self.corrections = Corrections(self.tree)
         self.history: PrefixTree[None] = PrefixTree()
         """Recent prompts wherever they went, evicted or not."""

@@ -87,6 +87,7 @@ class ApproxPrefixCacheProducer(
         self._block_tokens = max(MIN_BLOCK_TOKENS, params.block_size_tokens)
         by_tokens = -(-params.max_prefix_tokens_to_match // self._block_tokens)
         self._max_blocks = by_tokens or params.max_prefix_blocks_to_match or 2048
+        self._auto_tune, self._most_blocks = params.auto_tune, params.lru_capacity_per_server or 31250
         self._mirrors = self.context.keep((self.type_name, self.name, self._block_tokens), Mirrors)
         self._tree = self._mirrors.tree
         self._keeps_history = False
@@ -119,7 +120,7 @@ class ApproxPrefixCacheProducer(
         if lookup.match is None or (lookup.source and lookup.version != self._tree.version):
             held = self._tree.match(lookup.digests)
             lookup.version = self._tree.version
-            lookup.match = (_WideMatch if isinstance(held, Holders) else PrefixMatch)(
+            lookup.match = (_WideMatch if type(held) is Holders else PrefixMatch)(
                 blocks=len(lookup.digests) // DIGEST_BYTES,
                 block_tokens=self._tokens_a_block(request),
                 prompt_tokens=request.prompt_tokens,
@@ -152,7 +153,7 @@ class ApproxPrefixCacheProducer(
     def on_placed(self, request: epp.Request, placement: Placement) -> None:
         match, lookup = self.match(request), self._lookups[request]
         judged = match if self._front is self else self._front.match(request)
-        if lookup.source and isinstance(match.held, Holders) and request.result:
+        if lookup.source and type(match.held) is Holders and request.result:
             match.held.pin(chain.from_iterable(request.result.picks.values()))
         lookup.source = None
         if placement.stage not in CACHING_STAGES or not lookup.digests or not request.does_inference:
@@ -185,7 +186,7 @@ class ApproxPrefixCacheProducer(
             tokens = (usage and usage.output_tokens) or counted or self.usual_answer_tokens
             lookup.answer_tokens = tokens * self._mirrors.corrections.scale
         if usage and usage.prompt_tokens and response.outcome is Outcome.SUCCEEDED and lookup.serving.cache.capacity:
-            self._learn(request, response, usage.prompt_tokens, usage.cached_tokens)
+            self._learn(request, response, lookup, usage.prompt_tokens, usage.cached_tokens)
 
     def on_released(self, request: epp.Request, placement: Placement, why: Outcome) -> None:
         if (lease := self._leases.pop(placement)) is None:
@@ -219,11 +220,13 @@ class ApproxPrefixCacheProducer(
                 lease = self._tree.lease(digests, self._cache(endpoints[address]))
                 self._tree.release(lease, self.context.now(), served=True)
 
-    def _learn(self, request: epp.Request, response: epp.Response, tokens: int, cached: int | None) -> None:
-        lookup, corrections, endpoint = self._lookups[request], self._mirrors.corrections, response.endpoint
+    def _learn(
+        self, request: epp.Request, response: epp.Response, lookup: _Lookup, tokens: int, cached: int | None
+    ) -> None:
+        corrections, endpoint = self._mirrors.corrections, response.endpoint
         plain = not request.has_media and request.choices == 1 and corrections.saw_prompt(lookup.size, tokens)
         # After a prefill elsewhere, the report may be either pod's, or count all that was transferred.
-        if cached is None or any(response.result.stages.get(each) is Stage.PREFILL for each in response.result.picks):
+        if cached is None or Stage.PREFILL in map(response.result.stages.get, response.result.picks):
             return
         self._hits.reported(self._front.match(request), endpoint, tokens, cached)
         if plain and lookup.serving is not None:
@@ -236,33 +239,35 @@ class ApproxPrefixCacheProducer(
             self._mirrors.unsent.append((lease.cache.holder.address, digests))
 
     def _look_up(self, request: epp.Request) -> _Lookup:
-        lookup, source = self._lookups.get(request), (request.prompt, request.target_model)
-        if lookup is None or (lookup.source and lookup.source != source):
+        lookup = self._lookups.get(request)
+        if lookup is not None and lookup.source is None:
+            return lookup
+        source = (request.prompt, request.target_model)
+        if lookup is None or lookup.source != source:
             digests = block_digests(request, self._block_tokens * BYTES_PER_TOKEN, self._max_blocks)
             lookup = self._lookups[request] = _Lookup(source, digests, len(request.prompt))
         return lookup
 
     def _tokens_a_block(self, request: epp.Request) -> int:
         """A block is so many bytes, which are more or fewer tokens once a producer has corrected the estimate."""
-        estimate = -(-len(request.prompt) // BYTES_PER_TOKEN)
-        if request.token_counts is None or not estimate:
+        if request.token_counts is None or not request.prompt:
             return self._block_tokens
+        estimate = -(-len(request.prompt) // BYTES_PER_TOKEN)
         return -(-self._block_tokens * request.prompt_tokens // estimate)
 
     def _in_tokens(self, runs: list[Run]) -> list[Run]:
         return [(blocks * self._block_tokens, since) for blocks, since in runs]
 
     def _cache(self, endpoint: epp.Endpoint) -> Cache[epp.Endpoint]:
-        cache, metrics = self._mirrors.caches[endpoint], endpoint.metrics
-        corrections, configured = self._mirrors.corrections, self.params.lru_capacity_per_server or 31250
+        cache, metrics, corrections = self._mirrors.caches[endpoint], endpoint.metrics, self._mirrors.corrections
         if metrics is not None and metrics.block_count and metrics.block_size:
-            self._mirrors.reported_tokens[endpoint] = metrics.block_count * metrics.block_size
-        if not self.params.auto_tune:
-            cache.capacity = configured
-        elif tokens := self._mirrors.reported_tokens.get(endpoint):
-            cache.capacity = max(1, int(tokens * corrections.scale / self._block_tokens))
+            cache.reported_tokens = metrics.block_count * metrics.block_size
+        if not self._auto_tune:
+            cache.capacity = self._most_blocks
+        elif cache.reported_tokens:
+            cache.capacity = max(1, int(cache.reported_tokens * corrections.scale / self._block_tokens))
         else:
-            cache.capacity = math.ceil(min(configured, corrections.room(endpoint)))
+            cache.capacity = math.ceil(min(self._most_blocks, corrections.room(endpoint)))
         return cache
 
     def _size(self) -> int:

@@ -8,10 +8,8 @@ ends they fall idle, and the longest idle are evicted first, from the tail of th
 accepted leaves the mirror exactly as it found it.
 """
 
-import heapq
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator, Mapping
-from operator import itemgetter
 from typing import Generic, TypeVar
 
 from epp.plugins.prefix.holders import Holders
@@ -68,11 +66,19 @@ class Cache(Generic[H]):
         self.kept = self.leased = self.idle = 0
         self.unmatchable = 0.0
 
-    def by_age(self) -> Iterator[tuple[float, float]]:
-        """When each idle part fell idle, and its size, in the order of eviction."""
-        prompts = ((prompt.since, float(prompt.idle)) for prompt in self.prompts if prompt.idle)
-        answers = ((since, blocks) for since, blocks in self.answers)
-        return heapq.merge(answers, prompts, key=itemgetter(0))
+    def by_age(self, block_size: float = 1.0) -> Iterator[tuple[float, float]]:
+        """When each idle part fell idle, and its blocks times `block_size`, in the order of eviction."""
+        answers = iter(self.answers)
+        answer = next(answers, None)
+        for prompt in self.prompts:
+            if prompt.idle:
+                while answer and answer[0] <= prompt.since:
+                    yield answer[0], answer[1] * block_size
+                    answer = next(answers, None)
+                yield prompt.since, prompt.idle * block_size
+        while answer:
+            yield answer[0], answer[1] * block_size
+            answer = next(answers, None)
 
 
 class Lease(Generic[H]):
@@ -100,17 +106,23 @@ class PrefixTree(Generic[H]):
         many: list[tuple[Mapping[H, int], int]] = []
         below = 0
         for node, _, position in reversed(self._walk(digests)):
-            if len(node.holders) > _FEW_HOLDERS and len(node.holders) != below:
+            if (count := len(node.holders)) == below:
+                continue
+            if count > _FEW_HOLDERS:
                 many.append((node.holders, position // DIGEST_BYTES))
-            elif len(node.holders) != below:
-                few = dict.fromkeys(node.holders, position // DIGEST_BYTES) | few
-            below = len(node.holders)
+            else:
+                deeper, few = few, dict.fromkeys(node.holders, position // DIGEST_BYTES)
+                few.update(deeper)
+            below = count
         return Holders(few, many) if many else few
 
     def runs(self, digests: bytes, holder: H) -> list[Run]:
         """What one holder has of a prompt, from its start."""
-        path = self._walk(digests)
-        return [_run(node, holder, shared) for node, shared, _ in path if holder in node.holders]
+        return [
+            (shared // DIGEST_BYTES, None if node.holders[holder] else node.kept[holder].since)
+            for node, shared, _ in self._walk(digests)
+            if holder in node.holders
+        ]
 
     def lease(self, digests: bytes, cache: Cache[H]) -> Lease[H]:
         """Holds a prompt for a request, or as much of it as the cache could."""
@@ -142,8 +154,8 @@ class PrefixTree(Generic[H]):
                 cache.prompts[prompt] = None
             self._add_answer(cache, answer_blocks, now)
         while (parent := node.parent) is not None:
-            node.holders[holder] -= 1
-            if not node.holders[holder]:
+            leases = node.holders[holder] = node.holders[holder] - 1
+            if not leases:
                 blocks = len(node.run) // DIGEST_BYTES
                 cache.leased -= blocks
                 if keeper := node.kept.get(holder):
@@ -188,19 +200,23 @@ class PrefixTree(Generic[H]):
         return upper
 
     def _lease(self, end: _Node[H], cache: Cache[H]) -> Lease[H]:
-        node, holder, found = end, cache.holder, []
+        node, holder = end, cache.holder
+        found: list[Run] = []
         while node.parent is not None:
             leases, blocks = node.holders.get(holder), len(node.run) // DIGEST_BYTES
-            if leases is not None:
-                found.append(_run(node, holder, len(node.run)))
-            if leases == 0:
-                node.kept[holder].idle -= blocks
-                cache.idle -= blocks
-            if not leases:
+            if leases:
+                found.append((blocks, None))
+            else:
                 cache.leased += blocks
+            if leases == 0:
+                keeper = node.kept[holder]
+                found.append((blocks, keeper.since))
+                keeper.idle -= blocks
+                cache.idle -= blocks
             node.holders[holder] = (leases or 0) + 1
             node = node.parent
-        return Lease(cache, end, found[::-1])
+        found.reverse()
+        return Lease(cache, end, found)
 
     def _keep(self, lease: Lease[H], now: float) -> _Prompt[H]:
         cache, node, holder, prompt = lease.cache, lease.end, lease.cache.holder, _Prompt(lease.end, now)
@@ -273,10 +289,6 @@ class PrefixTree(Generic[H]):
             if child.kept == node.kept and child.holders == node.holders:
                 child.run, child.parent = node.run + child.run, node.parent
                 node.parent.children[child.run[:DIGEST_BYTES]] = child
-
-
-def _run(node: _Node[H], holder: H, size: int) -> Run:
-    return size // DIGEST_BYTES, None if node.holders[holder] else node.kept[holder].since
 
 
 def _shared_bytes(run: bytes, digests: bytes, position: int) -> int:
