@@ -82,12 +82,12 @@ def _serving_rows(
     miss_weight, copy_weight = MISS_WEIGHT * mean_kv_usage, COPY_WEIGHT * crowd * chances[0]
     evicted_price = EVICTION_WEIGHT * crowd * typical * token_price * (1 + attention * prompt / 2)
     usual_context, let_off = context_weight(traffic.prompt_tokens, traffic.output_tokens), 0.0
-    if len(ledgers) > 1:
+    if len(ledgers) > 1:  # A lone endpoint is the best holder, and has nothing to be let off.
         # Otherwise a shared system prompt would keep every session on one pod, while other caches stood empty.
         holder = ledgers[uncached.index(least)].eviction_order
         let_off = fleet.reuse.lost_tokens(now) + max(0.0, least + output - holder.free_tokens)
 
-    # The loop keeps to floats, since Python's arithmetic is much slower where they meet integers.
+    # The loop keeps to floats where it can, since Python's quickest arithmetic is between two of them.
     rows: list[tuple[float, ...]] = []
     for ledger, new in zip(ledgers, uncached, strict=True):
         endpoint, order = ledger.endpoint, ledger.eviction_order

@@ -43,9 +43,12 @@ class EvictionOrder:
         """How many of the tokens evicted to make room for `tokens` would have been asked for again."""
         tokens -= self.free_tokens
         loss = 0.0
+        if tokens <= 0.0:
+            return loss
         for since, size in self._parts:
+            chance = chances[age_bin(now - since)]
             if tokens <= size:
-                return loss + max(0.0, tokens) * chances[age_bin(now - since)]
-            loss += size * chances[age_bin(now - since)]
+                return loss + tokens * chance
+            loss += size * chance
             tokens -= size
         return loss

@@ -31,6 +31,7 @@ class Booking:
 
     ledger: "Ledger"
     prefill_tokens: int
+    """0 only if another pod does the prefill."""
     prefill_work: float
     stall_seconds: float
     """For how long its prefill was forecast to hold up the others."""

@@ -203,7 +203,7 @@ class FleetModel(ReadsPrefixes, Forecaster, Bookkeeper, ResponseStart, epp.Respo
         output = (response.usage and response.usage.output_tokens) or (response.chunks if streamed else 0)
         if not output:
             return
-        split = _is_split(request)
+        split = not booking.prefill_tokens
         if streamed and not split and fleet.speeds.samples:
             self._record_error("first_token", booking.forecast[0], booking.first_token_at - response.routed_at)
             self._record_error("token", booking.forecast[1], (now - booking.first_token_at) / max(1, output - 1))

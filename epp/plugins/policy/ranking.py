@@ -3,6 +3,7 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
 from itertools import count, islice
+from operator import itemgetter
 
 import epp
 from epp.experimental import Shortlister
@@ -15,6 +16,7 @@ IN_TURN = 3
 
 _Rank = tuple[float, int, epp.Endpoint, float, float]
 """A cost, a serial number that breaks ties, and the endpoint with its load and KV use."""
+_endpoint_of = itemgetter(2)
 
 
 class Ranking:
@@ -49,10 +51,10 @@ class Ranking:
         if endpoints is not self._positions[0]:  # Most requests are offered the same tuple.
             self._positions = (tuple(endpoints), dict(zip(endpoints, count())))
         positions = self._positions[1]
-        holding = (positions[endpoint] for endpoint in holders if endpoint in positions)
-        cheapest = (positions[endpoint] for _, _, endpoint, _, _ in self._order if endpoint in positions)
+        holding = islice(filter(positions.__contains__, holders), HOLDERS)
+        cheapest = islice(filter(positions.__contains__, map(_endpoint_of, self._order)), CHEAPEST)
         in_turn = [(self.turn * IN_TURN + n) % len(endpoints) for n in range(IN_TURN)]
-        return list(dict.fromkeys([*islice(holding, HOLDERS), *islice(cheapest, CHEAPEST), *in_turn]))
+        return list(dict.fromkeys([*map(positions.__getitem__, [*holding, *cheapest]), *in_turn]))
 
     def _remove(self, endpoint: epp.Endpoint) -> None:
         rank = _, _, _, load, kv_usage = self.ranks.pop(endpoint)
