@@ -85,8 +85,7 @@ class DuplexBody(RequestBody):
     def _emit_body(self, body: bytes) -> None:
         end, self._end_owed = self._end_owed, False
         if body or end:
-            for reply in replies.duplex_chunks("request_body", body, end):
-                self._send(reply)
+            replies.pass_on("request_body", DUPLEX, body, end, self._send)
 
 
 class BufferedBody(RequestBody):

@@ -1,7 +1,9 @@
 """The wire messages, and how to read what Envoy sends."""
 
 from enum import IntEnum
+from functools import lru_cache
 from importlib.resources import files
+
 from typing import Any, NamedTuple
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -59,16 +61,22 @@ def read_small_chunk(data: bytes | memoryview) -> bytes:
 
     One of these comes for each token, so it is read by position and not decoded.
     """
-    if len(data) < 7 or data[0] != _RESPONSE_BODY_TAG:
+    if not isinstance(data, bytes) or len(data) < 7:  # A view is of a message that took several frames.
         return b""
+    start, stop = _place_of_chunk(data[:6])
+    return data[start:stop] if stop <= len(data) else b""
+
+
+@lru_cache(maxsize=1024)
+def _place_of_chunk(head: bytes) -> tuple[int, int]:
     # The message's length, the chunk's tag, and the chunk's length. Each length is a varint of one byte or two.
-    if data[1] < 0x80:
-        start, size = 4, data[3]
-        is_alone = data[2] == _CHUNK_TAG and data[1] == size + 2
+    if head[1] < 0x80:
+        start, size = 4, head[3]
+        is_alone = head[2] == _CHUNK_TAG and head[1] == size + 2
     else:
-        start, size = 6, data[4] - 0x80 + (data[5] << 7)
-        is_alone = data[3] == _CHUNK_TAG and data[4] >= 0x80 > data[5] and data[1] - 0x80 + (data[2] << 7) == size + 3
-    return bytes(data[start : start + size]) if is_alone and start + size <= len(data) else b""
+        start, size = 6, head[4] - 0x80 + (head[5] << 7)
+        is_alone = head[3] == _CHUNK_TAG and head[4] >= 0x80 > head[5] and head[1] - 0x80 + (head[2] << 7) == size + 3
+    return (start, start + size) if is_alone and head[0] == _RESPONSE_BODY_TAG else (0, 0)
 
 
 def read_modes(first: Message) -> Modes:

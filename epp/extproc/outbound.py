@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 
 
 class Outbound:
-    _asked_for_no_body = _body_is_certain = False
-
     def __init__(
         self, processor: "Processor", director: Director, exchange: Exchange, modes: Modes, send: Send, is_tunnel: bool
     ) -> None:
@@ -26,6 +24,7 @@ class Outbound:
         self._request_mode, self._mode = modes.request, modes.response
         self._send = send
         self._is_tunnel = is_tunnel
+        self._asked_for_no_body = self._body_is_certain = False
 
     def response_headers(self, message: Message, headers: dict[str, str]) -> None:
         exchange = self._exchange

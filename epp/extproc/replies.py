@@ -105,7 +105,7 @@ def pass_on(kind: str, mode: int, chunk: bytes, end: bool, send: Send) -> None:
     if mode != DUPLEX:
         send(UNCHANGED[kind])
     elif len(chunk) <= CHUNK_BYTES:
-        send(duplex_chunk(kind, chunk, end))
+        send(chunk.join(_around_chunk(kind, len(chunk), end)))
     else:
         for reply in duplex_chunks(kind, chunk, end):
             send(reply)
@@ -126,19 +126,18 @@ def replaced_body(kind: str, body: bytes) -> bytes:
 
 
 def duplex_chunk(kind: str, body: bytes, end: bool) -> bytes:
-    """One of these goes out for each token. Only its length shapes what comes before the body, so that is kept."""
-    reply = _chunk_prefix(kind, len(body), end) + body
-    return reply + _END_OF_STREAM if end else reply
+    return body.join(_around_chunk(kind, len(body), end))
 
 
 @lru_cache(maxsize=4096)
-def _chunk_prefix(kind: str, size: int, end: bool) -> bytes:
+def _around_chunk(kind: str, size: int, end: bool) -> tuple[bytes, bytes]:
+    """What comes before and after a body in its reply. One goes out for each token, and only its size shapes these."""
     reply = ProcessingResponse()
     chunk = getattr(reply, kind).response.body_mutation.streamed_response
     chunk.body = bytes(size)
     chunk.end_of_stream = end
-    encoded = encode(reply)
-    return encoded[: len(encoded) - size - len(_END_OF_STREAM) * end]
+    encoded, after = encode(reply), _END_OF_STREAM if end else b""
+    return encoded[: len(encoded) - size - len(after)], after
 
 
 def duplex_chunks(kind: str, body: bytes, end: bool) -> Iterator[bytes]:

@@ -53,18 +53,17 @@ class Options:
 
 
 class Stream:
-    _modes: Modes | None = None
-    """Known from the first message."""
-    _exchange: Exchange | None = None
-    _inbound: Inbound | PassThrough | None = None
-    _outbound: Outbound | PassThrough | None = None
-    _mark = ""
-    _is_done = False
-
     def __init__(self, processor: "Processor", sink: Sink) -> None:
         self._processor = processor
         self._director = processor.director
         self._sink = sink
+        self._modes: Modes | None = None
+        """Known from the first message."""
+        self._exchange: Exchange | None = None
+        self._inbound: Inbound | PassThrough | None = None
+        self._outbound: Outbound | PassThrough | None = None
+        self._mark = ""
+        self._is_done = False
 
     def receive(self, data: bytes | memoryview) -> None:
         if self._is_done:

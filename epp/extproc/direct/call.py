@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 _LARGE_MESSAGE_BYTES = 2 * MIB
 """Only a buffered body is this large. A smaller message may be part of a response, and is never refused."""
 _PREFIX_BYTES = GRPC_PREFIX.size
-_HEAD_AND_PREFIX = Struct(frames.HEAD.format + GRPC_PREFIX.format.removeprefix(">"))
+_pack_head_and_prefix = Struct(frames.HEAD.format + GRPC_PREFIX.format.removeprefix(">")).pack
+_unpack_prefix = GRPC_PREFIX.unpack_from
 
 
 class Handler(Protocol):
@@ -50,6 +51,8 @@ class Call:
         """The length at which `_partial` is worth reading again."""
         self._backlog = bytearray()
         self._receive_window = connection.bounds.stream_window
+        self._low_window = self._receive_window // 2
+        """At this the peer is given more."""
         self._credit = 0
         """The send window, less the peer's initial window, which the peer may change at any time."""
 
@@ -66,7 +69,7 @@ class Call:
         size, window = _PREFIX_BYTES + length, connection.initial_window + self._credit
         if size <= window and size <= connection.send_window and size <= FRAME_BYTES and not self._backlog:
             self._credit -= size
-            connection.write_data(_HEAD_AND_PREFIX.pack(size << 8 | DATA, 0, self.id, 0, length) + reply, size)
+            connection.write_data(_pack_head_and_prefix(size << 8 | DATA, 0, self.id, 0, length) + reply, size)
         elif connection.hold(size):
             self._backlog += GRPC_PREFIX.pack(0, length)
             self._backlog += reply
@@ -95,10 +98,9 @@ class Call:
             handler.closed()
 
     def on_data(self, data: bytes, window_used: int, end: bool) -> None:
-        connection = self._connection
         self._receive_window -= window_used
         if self.half_closed or self._receive_window < 0:
-            connection.reset(self, Error.STREAM_CLOSED if self.half_closed else Error.FLOW_CONTROL)
+            self._connection.reset(self, Error.STREAM_CLOSED if self.half_closed else Error.FLOW_CONTROL)
             return
         self.half_closed = end
         if self._partial:
@@ -107,7 +109,7 @@ class Call:
             self._deliver(data)
         if end:
             self.on_end()
-        elif self._receive_window <= connection.bounds.stream_window // 2:
+        elif self._receive_window <= self._low_window:
             self._grant_window()
 
     def on_end(self) -> None:
@@ -147,7 +149,7 @@ class Call:
         while position < end and self.handler is not None:
             start = stop = position + _PREFIX_BYTES
             if start <= end:
-                compressed, length = GRPC_PREFIX.unpack_from(data, position)
+                compressed, length = _unpack_prefix(data, position)
                 if compressed or length > self._connection.max_receive_bytes:
                     self.fail(Status.COMPRESSED if compressed else Status.REQUEST_TOO_LARGE)
                     return
@@ -176,8 +178,8 @@ class Call:
             self._deliver(memoryview(gathered))
 
     def _grant_window(self) -> None:
-        full = self._connection.bounds.stream_window
-        if self._receive_window <= full // 2 and not self._backlog and self.handler is not None:
+        if self._receive_window <= self._low_window and not self._backlog and self.handler is not None:
+            full = self._connection.bounds.stream_window
             self._connection.write(frames.window_update(self.id, full - self._receive_window))
             self._receive_window = full
 
@@ -189,8 +191,9 @@ class Call:
 
     def _end(self, status: Status) -> None:
         self.handler, self._status = None, status
-        self._connection.release(len(self._partial))
-        self._partial.clear()
+        if self._partial:
+            self._connection.release(len(self._partial))
+            self._partial.clear()
         if not self._backlog:
             self._send_trailers(status)
 

@@ -100,10 +100,15 @@ class Connection(asyncio.Protocol):
         self._flush_is_due, initial_window = True, self.initial_window
         try:
             for kind, flags, stream_id, payload in self._reader.read(data):
-                if kind == DATA:
-                    self._on_data(flags, stream_id, payload)
-                else:
+                if kind != DATA:
                     self._on_frame(kind, flags, stream_id, payload)
+                    continue
+                self._unacknowledged += (size := len(payload))
+                if flags & PADDED:
+                    payload = frames.content(flags, payload)
+                if call := self._calls.get(stream_id) or self._find(stream_id):
+                    call.on_data(payload, size, flags & END_STREAM != 0)
+            self._refill_window()
         except Violation as violation:
             # What never spoke HTTP/2 is a probe or a scanner, and not worth a warning.
             level = logging.WARNING if self._reader.saw_preface else logging.DEBUG
@@ -254,16 +259,10 @@ class Connection(asyncio.Protocol):
 
     # Reading.
 
-    def _on_data(self, flags: int, stream_id: int, payload: bytes) -> None:
-        size = len(payload)
-        self._unacknowledged += size
+    def _refill_window(self) -> None:
         if self._unacknowledged >= self.bounds.connection_window // 2:
             self.write(frames.window_update(0, self._unacknowledged))
             self._unacknowledged = 0
-        if flags & PADDED:
-            payload = frames.content(flags, payload)
-        if call := self._calls.get(stream_id) or self._find(stream_id):
-            call.on_data(payload, size, flags & END_STREAM != 0)
 
     def _on_frame(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
         """PRIORITY and extensions are ignored. So is GOAWAY: it limits the streams that we open, and we open none."""
