@@ -65,7 +65,8 @@ class ClientLabels:
     def hold(self, values: Sequence[Value]) -> bool:
         """Keeps a request's values while it is open, since gauges count it under them. True if any is unproven."""
         for kind, value in values:
-            self.capped(kind, value)
+            if value not in self._values[kind]:
+                self.capped(kind, value)
         held = list(self._unproven_among(values)) if self._unproven else ()
         for _, unproven in held:
             unproven.open_requests += 1

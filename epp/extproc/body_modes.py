@@ -16,7 +16,7 @@ from epp.api.experimental_roles import Parser
 from epp.api.later_hooks import later_hook
 from epp.extproc import replies
 from epp.extproc.budget import Budget
-from epp.extproc.messages import BUFFERED, BUFFERED_PARTIAL, DUPLEX, NONE, Message, Modes
+from epp.extproc.messages import BUFFERED, BUFFERED_PARTIAL, DUPLEX, NONE, Modes
 from epp.extproc.replies import Send
 from epp.extproc.upload import Upload
 from epp.requestcontrol.exchange import Exchange
@@ -59,7 +59,7 @@ class RequestBody(ABC):
         return repaired
 
     def send_destination(self, scores: Scores, body: bytes, is_changed: bool) -> None:
-        self._send(replies.encode(replies.routing("request_headers", self._request, scores)))
+        self._send(replies.routing("request_headers", self._request, scores))
         self.emit(body)
 
     def emit(self, body: bytes) -> None:
@@ -109,10 +109,7 @@ class BufferedBody(RequestBody):
     def send_destination(self, scores: Scores, body: bytes, is_changed: bool) -> None:
         if not self._has_come:
             raise Reject("a request with trailers and no body cannot be routed when the gateway buffers")
-        reply: Message = replies.routing("request_body", self._request, scores)
-        if is_changed:
-            reply.request_body.response.body_mutation.body = body
-        self._send(replies.encode(reply))
+        self._send(replies.routing("request_body", self._request, scores, body=body if is_changed else None))
         self.emit(b"")
 
 
@@ -175,19 +172,18 @@ class Tunnel(UnreadBody):
     """A WebSocket or another upgrade, which sends nothing until it is accepted, and must never be buffered."""
 
     def send_destination(self, scores: Scores, body: bytes, is_changed: bool) -> None:
-        reply = replies.routing("request_headers", self._request, scores)
-        replies.override_modes(reply, NONE, NONE)
-        self._send(replies.encode(reply))
+        self._send(replies.routing("request_headers", self._request, scores, modes=(NONE, NONE)))
 
 
 def choose(exchange: Exchange, modes: Modes, ended: bool, budget: Budget, send: Send) -> RequestBody:
     """The class for a request, from its headers. `ended` says that nothing follows them."""
     request, kind = exchange.request, _class_for(exchange, modes, ended)
-    request.can_be_answered = kind is DuplexBody or not request.is_grpc
+    is_grpc = request.is_grpc
+    request.can_be_answered = kind is DuplexBody or not is_grpc
     length = request.headers.get("content-length", "")
     declared_size = int(length) if length.isdecimal() and len(length) < 20 and not ended else None
     budget.check_size(declared_size or 0)
-    return kind(exchange, modes, Upload(budget, request.is_grpc), declared_size, send)
+    return kind(exchange, modes, Upload(budget, is_grpc), declared_size, send)
 
 
 def _class_for(exchange: Exchange, modes: Modes, ended: bool) -> type[RequestBody]:

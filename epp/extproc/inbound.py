@@ -50,13 +50,6 @@ GATHERING, FORWARDING, PAUSED, CLOSED = State
 
 
 class Inbound:
-    _state = _state_after_pause = GATHERING
-    _reading: tuple[Pausable, Step] | None = None
-    """A reading that has given way, and what follows it."""
-    _place_in_backlog: tuple[Backlog, int] | None = None
-    _set_aside: "_SetAside | None" = None
-    _first_unit: bytes | None = None
-
     def __init__(
         self, stream: "Stream", processor: "Processor", director: Director, exchange: Exchange, body: RequestBody
     ) -> None:
@@ -66,6 +59,12 @@ class Inbound:
         self._exchange = exchange
         self.body = body
         self._validated: list[bytes] = []
+        self._state = self._state_after_pause = GATHERING
+        self._reading: tuple[Pausable, Step] | None = None
+        """A reading that has given way, and what follows it."""
+        self._place_in_backlog: tuple[Backlog, int] | None = None
+        self._set_aside: _SetAside | None = None
+        self._first_unit: bytes | None = None
 
     def begin(self) -> None:
         self.body.begin()

@@ -24,7 +24,8 @@ class Marks:
     """Our own mark counts until its response begins, which is the first moment at which a client could see it."""
 
     def __init__(self, shared_key: str = "") -> None:
-        self._key = blake2s(shared_key.encode()).digest() if shared_key else secrets.token_bytes(32)
+        key = blake2s(shared_key.encode()).digest() if shared_key else secrets.token_bytes(32)
+        self._keyed = blake2s(key=key, digest_size=16)
         self._replica = secrets.token_hex(4)
         self._serials = itertools.count()
         self._current: set[str] = set()
@@ -51,4 +52,6 @@ class Marks:
 
     def _signature(self, claim: str, headers: Mapping[str, str]) -> str:
         signed = "\n".join([claim, *[headers.get(name, "") for name in _SIGNED_HEADERS]])
-        return blake2s(signed.encode(errors="replace"), key=self._key, digest_size=16).hexdigest()
+        signature = self._keyed.copy()
+        signature.update(signed.encode(errors="replace"))
+        return signature.hexdigest()

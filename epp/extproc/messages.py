@@ -3,7 +3,6 @@
 from enum import IntEnum
 from functools import lru_cache
 from importlib.resources import files
-
 from typing import Any, NamedTuple
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -14,7 +13,7 @@ SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 LB_NAMESPACE = "envoy.lb"
 _RESPONSE_BODY_TAG, _CHUNK_TAG = 5 << 3 | 2, 1 << 3 | 2
 _FILTER = "envoy.filters.http.ext_proc"
-_SERVED = f"{DESTINATION}-served"
+_SERVED, _SUBSET = f"{DESTINATION}-served", f"{DESTINATION}-subset"
 
 Message = Any
 """The classes are made at run time, so the type checker cannot see their fields."""
@@ -91,7 +90,7 @@ def read_modes(first: Message) -> Modes:
 
 def read_subset_hint(message: Message) -> frozenset[str] | None:
     """A list, or one string with commas. Entries are `ip:port`, or a bare IP for all of a pod's ports."""
-    hint = _metadata(message, "envoy.lb.subset_hint", f"{DESTINATION}-subset")
+    hint = _metadata(message, "envoy.lb.subset_hint", _SUBSET)
     if hint is None or hint.WhichOneof("kind") not in ("list_value", "string_value"):
         return None
     items = hint.list_value.values or [hint]

@@ -16,7 +16,7 @@ CHUNK_BYTES = 62_000
 
 _OVERWRITE = 2
 _SEND, SKIP = 1, 2
-_END_OF_STREAM = b"\x10\x01"
+_END_OF_STREAM, _OVERWRITING = b"\x10\x01", b"\x18\x02"
 
 
 def _unchanged(kind: str) -> bytes:
@@ -52,9 +52,17 @@ def change_headers(mutation: Message, changes: Mapping[str, str | None]) -> None
         if value is None:
             mutation.remove_headers.append(name)
         else:
-            header = mutation.set_headers.add(append_action=_OVERWRITE).header
-            header.key = name
-            header.raw_value = value.encode(errors="replace")
+            raw = value.encode(errors="replace")
+            mutation.MergeFromString(raw.join(_around_header(name, len(raw))))
+
+
+@lru_cache(maxsize=1024)
+def _around_header(name: str, size: int) -> tuple[bytes, bytes]:
+    """What comes before and after a value in the change that sets a header to it."""
+    mutation = ProcessingResponse().request_headers.response.header_mutation
+    mutation.set_headers.add(append_action=_OVERWRITE, header={"key": name, "raw_value": bytes(size)})
+    encoded = encode(mutation)
+    return encoded[: len(encoded) - size - len(_OVERWRITING)], _OVERWRITING
 
 
 def headers_reply(kind: str, edited: HeaderEditing, modes: tuple[int, int] | None = None) -> bytes:
@@ -67,29 +75,46 @@ def headers_reply(kind: str, edited: HeaderEditing, modes: tuple[int, int] | Non
     return encode(reply)
 
 
-def routing(kind: str, request: HeaderEditing, scores: Mapping[str, float] | None) -> Message:
+def routing(
+    kind: str,
+    request: HeaderEditing,
+    scores: Mapping[str, float] | None,
+    *,
+    body: bytes | None = None,
+    modes: tuple[int, int] | None = None,
+) -> bytes:
     """The destination goes out twice: some gateways read the header, and others the metadata."""
-    changes = request._header_changes
+    changes, addresses = request._header_changes, request.headers[DESTINATION]
     # A route may match on the destination. But a rewritten path could match another pool's route, or none.
-    reply = ProcessingResponse.FromString(_destination(kind, request.headers[DESTINATION], ":path" not in changes))
+    with_header, metadata = _destination(kind, addresses, ":path" not in changes)
+    reply = ProcessingResponse.FromString(with_header)
+    common = getattr(reply, kind).response
     changes.pop(DESTINATION, None)  # The removal of a client's copy, which ours overwrites.
-    change_headers(getattr(reply, kind).response.header_mutation, changes)
+    change_headers(common.header_mutation, changes)
     changes.clear()
-    if scores:
-        metadata = reply.dynamic_metadata.fields[LB_NAMESPACE].struct_value.fields
-        by_address = metadata[f"{DESTINATION}-scores"].struct_value.fields
-        for address, score in scores.items():
-            by_address[address].number_value = score
-    return reply
+    if body is not None:
+        common.body_mutation.body = body
+    if modes is not None:
+        override_modes(reply, *modes)
+    return encode(reply) + (_routing_metadata(addresses, scores) if scores else metadata)
 
 
 @lru_cache(maxsize=4096)
-def _destination(kind: str, addresses: str, match_routes_again: bool) -> bytes:
+def _destination(kind: str, addresses: str, match_routes_again: bool) -> tuple[bytes, bytes]:
+    """Two replies that are read as one when joined: the header, to which others are added, and the metadata."""
     reply = ProcessingResponse()
     common = getattr(reply, kind).response
     common.clear_route_cache = match_routes_again
     change_headers(common.header_mutation, {DESTINATION: addresses})
-    reply.dynamic_metadata.fields[LB_NAMESPACE].struct_value.fields[DESTINATION].string_value = addresses
+    return encode(reply), _routing_metadata(addresses, {})
+
+
+def _routing_metadata(addresses: str, scores: Mapping[str, float]) -> bytes:
+    reply = ProcessingResponse()
+    metadata = reply.dynamic_metadata.fields[LB_NAMESPACE].struct_value.fields
+    metadata[DESTINATION].string_value = addresses
+    for address, score in scores.items():
+        metadata[f"{DESTINATION}-scores"].struct_value.fields[address].number_value = score
     return encode(reply)
 
 

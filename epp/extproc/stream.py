@@ -113,7 +113,8 @@ class Stream:
         if kind == "request_body":
             if self._inbound is not None:
                 self._read_subset_hint(message)
-                self._inbound.request_body(message.request_body.body, message.request_body.end_of_stream)
+                part = message.request_body
+                self._inbound.request_body(part.body, part.end_of_stream)
         elif kind == "request_trailers":
             if self._inbound is not None:
                 self._read_subset_hint(message)
@@ -121,8 +122,9 @@ class Stream:
         elif kind == "response_headers":
             self._on_response_headers(message, self._modes)
         elif kind == "response_body" and self._outbound is not None:
-            self._outbound.response_body(message.response_body.body, message.response_body.end_of_stream)
-            if message.response_body.end_of_stream:
+            part = message.response_body
+            self._outbound.response_body(part.body, part.end_of_stream)
+            if part.end_of_stream:
                 self._end(aborted=False)
         elif kind == "response_trailers" and self._outbound is not None:
             self._outbound.response_trailers(message.response_trailers.trailers)
@@ -132,7 +134,8 @@ class Stream:
 
     def _on_request_headers(self, message: Message, modes: Modes) -> None:
         processor, send = self._processor, self._sink.send
-        headers = messages.read_headers(message.request_headers.headers)
+        part = message.request_headers
+        headers = messages.read_headers(part.headers)
         if MARK in headers and processor.marks.is_genuine(headers):
             processor.diagnostics.saw_second_pass()
             self._inbound = self._outbound = PassThrough(modes, send)
@@ -140,7 +143,7 @@ class Stream:
             return
         exchange = self._exchange = self._director.open(headers)
         exchange.interrupt = self.fail
-        body = body_modes.choose(exchange, modes, message.request_headers.end_of_stream, processor.budget, send)
+        body = body_modes.choose(exchange, modes, part.end_of_stream, processor.budget, send)
         processor.admit(self, exchange.request, body.declared_size or 0)
         self._inbound = Inbound(self, processor, self._director, exchange, body)
         if processor.options.on_grpcio and isinstance(body, body_modes.BufferedBody):
@@ -158,7 +161,8 @@ class Stream:
                 processor.diagnostics.saw_earlier_filter_in_full_duplex()
 
     def _on_response_headers(self, message: Message, modes: Modes) -> None:
-        headers = messages.read_headers(message.response_headers.headers)
+        part = message.response_headers
+        headers = messages.read_headers(part.headers)
         self._processor.marks.revoke(self._mark)
         refusal = gateways_own_refusal(message, headers)
         if self._outbound is None or (refusal is not None and self._exchange is not None):
@@ -169,7 +173,7 @@ class Stream:
             self._exchange = None
             self._outbound = PassThrough(modes, self._sink.send)
         self._outbound.response_headers(message, headers)
-        if message.response_headers.end_of_stream:
+        if part.end_of_stream:
             self._end(aborted=False)
 
     def _end(self, aborted: bool) -> None:

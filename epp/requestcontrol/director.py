@@ -137,7 +137,7 @@ class Director:
         if not request.dry_run:
             self._labels.hold(request)
         if self.queue is None and request.does_inference:
-            self.admission.shed(request)
+            self.pipeline.admission.shed(request)
         preparers = [p for p in exchange.plugins.preparers if hooks.optional("DataProducer", p, p.wants, request)]
         if not preparers and queue is None:
             self.commit(exchange)

@@ -127,8 +127,9 @@ class Pipeline:
             endpoints = allowed
         for screener in exchange.plugins.screeners:
             kept = self.hooks.required("Screener", screener, _screen, screener, exchange.request, endpoints)
-            if kept is not endpoints:
-                record.narrowings.append(Narrowing(screener.name, endpoints, kept))
+            if kept is endpoints:
+                continue
+            record.narrowings.append(Narrowing(screener.name, endpoints, kept))
             if not kept:
                 raise no_endpoints(f"no endpoint can serve this request, according to {screener.name!r}")
             endpoints = kept
@@ -154,7 +155,8 @@ class Pipeline:
 
 
 def _screen(screener: Screener, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
-    return among(screener.screen(request, endpoints), endpoints)
+    kept = screener.screen(request, endpoints)
+    return kept if kept is endpoints else among(kept, endpoints)
 
 
 def _avoid(steerer: Steerer, request: Request, endpoints: Sequence[Endpoint]) -> Collection[Endpoint]:

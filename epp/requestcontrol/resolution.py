@@ -30,7 +30,8 @@ class Resolver:
 
     def priority(self, request: Request) -> int:
         """From the headers alone, so that it is known before the body is parsed."""
-        return self._objectives.priorities.get(headers.either(request.headers, headers.OBJECTIVE), 0)
+        priorities = self._objectives.priorities
+        return priorities.get(headers.either(request.headers, headers.OBJECTIVE), 0) if priorities else 0
 
     def resolve(self, request: Request) -> None:
         request.priority = self.priority(request)

@@ -44,7 +44,7 @@ class Responses:
         response.headers = headers
         response.headers_at = self.now()
         response.status = _number(headers.get(":status", "")) or 0
-        response.grpc_status = _number(headers.get("grpc-status", ""))
+        response.grpc_status = _number(headers["grpc-status"]) if "grpc-status" in headers else None
         response.served_address = served
         exchange.bodies_on = bodies_on
 
@@ -76,8 +76,8 @@ class Responses:
         if chunk:
             response.chunks += 1
             response.size += len(chunk)
-            if response.chunks <= _OPENING_CHUNKS and (b"error" in chunk or b".failed" in chunk):
-                response.error_event |= response.is_event_stream and bool(_ERROR_EVENT.search(chunk, 0, _OPENING_BYTES))
+            if response.chunks <= _OPENING_CHUNKS and response.is_event_stream and _has_error_event(chunk):
+                response.error_event = True
             if response.first_chunk_at is None:
                 response.first_chunk_at = now
                 self._start(exchange, response)
@@ -134,6 +134,10 @@ class Responses:
             for plugin in told.plugins.response_start:
                 told.pipeline.hooks.optional("ResponseStart", plugin, plugin.on_start, told.request, response)
             told = told.shadow
+
+
+def _has_error_event(chunk: bytes) -> bool:
+    return (b"error" in chunk or b".failed" in chunk) and bool(_ERROR_EVENT.search(chunk, 0, _OPENING_BYTES))
 
 
 def _warn_of_missing_usage(exchange: Exchange, response: Response) -> None:

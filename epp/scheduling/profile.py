@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from epp.api.endpoint import Endpoint
 from epp.api.errors import BadResult, NotNow, Reject, busy, no_endpoints
@@ -15,12 +16,17 @@ from epp.scheduling.record import Narrowing, ProfileRecord, Scoring
 SHORT_LIST = "short list"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Profile:
     name: str
     filters: Sequence[Filter]
     scorers: Sequence[tuple[Scorer, float]]
     picker: Picker
+
+    @cached_property
+    def _shortlister(self) -> Shortlister | None:
+        only = self.scorers[0][0] if len(self.scorers) == 1 else None
+        return only if isinstance(only, Shortlister) else None
 
     def run(
         self, request: Request, endpoints: Sequence[Endpoint], hooks: Hooks, record: ProfileRecord
@@ -35,9 +41,8 @@ class Profile:
                 return no_endpoints(f"no endpoint passes {filter_.name!r}")
             endpoints = kept
 
-        only = self.scorers[0][0] if len(self.scorers) == 1 else None
         if (
-            isinstance(only, Shortlister)
+            (only := self._shortlister) is not None
             and len(endpoints) > only.large_pool
             and (listed := hooks.optional("Shortlister", only, _shortlist, only, request, endpoints))
         ):

@@ -71,19 +71,19 @@ class Scheduler:
 
     def _run(self, name: str, request: Request, tiers: Tiers, record: Record, may_wait: bool) -> Reject | None:
         refusal: Reject | None = None
-        # The serving endpoint can do a helper's work, so no helper is better than one that fails.
-        is_optional = self._stated.get(name) in (Stage.PREFILL, Stage.ENCODE)
-        outcome = record.profiles[name] = ProfileRecord()
         for offer in tiers.offers():
-            if offer.worst_health and is_optional:
-                break
-            if offer.worst_health is Health.EJECTED and refusal is not None and refusal.status == 429:
+            if offer.worst_health and self._stated.get(name) in (Stage.PREFILL, Stage.ENCODE):
+                break  # The serving endpoint can do a helper's work, so no helper is better than one that fails.
+            if refusal is not None and refusal.status == 429 and offer.worst_health is Health.EJECTED:
                 break  # Being told to retry is better than an endpoint that is known to fail.
             outcome = record.profiles[name] = ProfileRecord(list(offer.narrowings))
             refusal = self.profiles[name].run(request, offer.endpoints, self._hooks, outcome)
             if refusal is None:
                 return NotNow() if offer.over_capacity and may_wait else None
-        return refusal or no_endpoints(f"no endpoint is healthy enough for the profile {name!r}")
+        if refusal is not None:
+            return refusal
+        record.profiles[name] = ProfileRecord()
+        return no_endpoints(f"no endpoint is healthy enough for the profile {name!r}")
 
     def _run_on_pin(self, name: str, request: Request, pinned: Endpoint, tiers: Tiers, record: Record) -> bool:
         """If the filters allow the pinned endpoint, makes it the pick, with the usual picks as its fallbacks."""

@@ -4,7 +4,7 @@ The tiers are fixed. Health comes first, then capacity, then the steerers' prefe
 profile's filters leave nothing of one offer, the least important demand is given up for the next.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from epp.api.endpoint import Endpoint, Health
@@ -30,10 +30,12 @@ class Tiers:
     avoided: Sequence[tuple[str, Collection[Endpoint]]]
     """By each steerer that avoids any."""
 
-    def offers(self) -> Iterator[Offer]:
+    def offers(self) -> Iterable[Offer]:
         if self.healthy is self.candidates and not self.full and not self.avoided:
-            yield Offer(self.candidates)
-            return
+            return (Offer(self.candidates),)
+        return self._ranked_offers()
+
+    def _ranked_offers(self) -> Iterator[Offer]:
         for health, by_health in self._by_health():
             well = by_health[0].after if by_health else self.candidates
             with_room = _without(well, [(CAPACITY, self.full)])

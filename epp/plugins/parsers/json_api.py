@@ -63,7 +63,7 @@ class JsonApiParser(Parser):
                 return  # Some servers take forms and encodings that we cannot read.
             raise
         fields = request.raw_fields
-        if route.needs_one_of and not any(name in fields for name in route.needs_one_of):
+        if route.needs_one_of and fields.keys().isdisjoint(route.needs_one_of):
             raise epp.Reject(f"a {route.operation} request must have the field {route.needs_one_of[0]!r}")
         request.model = _text(request, "model")
         if "cache_salt" in fields:
@@ -95,11 +95,12 @@ class JsonApiParser(Parser):
 
     def _read_fields(self, request: epp.Request, route: Route) -> dict[str, Any]:
         """Fills in `raw_fields`, and returns the conversation's fields that could be decoded on the way."""
-        body, max_depth = plain_body(request, self.context.limits.inflated_bytes), self.context.limits.json_depth
+        limits = self.context.limits
+        body, max_depth = plain_body(request, limits.inflated_bytes), limits.json_depth
         fields = rawjson.read_fields(body, max_depth)
         conversation = [name for name, lay_out in route.layout.items() if lay_out and max_depth > values.SHALLOW_LEVELS]
-        built = values.build_shallow(body, fields, conversation)
-        rawjson.check_depth(body, (raw for name, raw in fields.items() if name not in built), max_depth)
+        built = values.build_shallow(body, fields, conversation) if conversation else {}
+        rawjson.check_depth(body, [raw for name, raw in fields.items() if name not in built], max_depth)
         request.raw_fields = fields
         return built
 
@@ -110,7 +111,7 @@ class JsonApiParser(Parser):
 
 def plain_body(request: epp.Request, limit: int) -> bytes:
     """The very same object, unless it is compressed."""
-    if compression.is_compressed(request.body, request.headers.get("content-encoding", "")):
+    if (coding := request.headers.get("content-encoding")) and compression.is_compressed(request.body, coding):
         return compression.inflate(request.body, limit)
     return request.body
 
@@ -126,7 +127,7 @@ def body_with_field(request: epp.Request, name: str, value: Any, limits: Limits)
 
 def is_true(value: object) -> bool:
     """As servers built on pydantic read it."""
-    return str(value).lower() in _TRUE
+    return value if isinstance(value, bool) else str(value).lower() in _TRUE
 
 
 def token_limit(value: object) -> int | None:

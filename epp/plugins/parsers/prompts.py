@@ -23,6 +23,7 @@ _MAX_UNESCAPED_BYTES = 4 << 20
 _MAX_TOKEN_IDS = 2**21
 _MAX_PROMPTS = 2**14
 
+_QUOTE, _BACKSLASH = b'"\\'
 _IDS_SLICE_BYTES = 1 << 15
 _LAX_IDS_A_PAUSE = 1024
 _TOKEN_IDS = re.compile(rb"\[[\s\[]*\d")
@@ -58,7 +59,7 @@ def read_prompt(request: epp.Request, layout: Layout, built: Mapping[str, Any]) 
 def _plain(raw: msgspec.Raw) -> "bytes | list[array[int]]":
     """A prompt that goes through no template: text, or rows of ids. A batch of one is the same as its only prompt."""
     view = memoryview(raw)
-    if view[0] == ord('"') and (b"\\" not in (text := bytes(view[1:-1])) or len(text) > _MAX_UNESCAPED_BYTES):
+    if view[0] == _QUOTE and (_BACKSLASH not in (text := bytes(view[1:-1])) or len(text) > _MAX_UNESCAPED_BYTES):
         return text
     text = bytes(view)
     if _TOKEN_IDS.match(text) and (rows := _strict_ids(text)):

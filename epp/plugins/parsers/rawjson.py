@@ -92,7 +92,7 @@ def members_of_each(text: bytes, span: slice) -> list[list[Member]]:
 
 def scalar(text: bytes) -> Any:
     """A string, number or boolean; None for anything else, which is not built."""
-    if text[:1] in b"[{":
+    if not text or text[0] in b"[{":
         return None
     try:
         return msgspec.json.decode(text)
