@@ -72,7 +72,8 @@ class Responses:
         """Returns the bytes for the client."""
         response = exchange.response
         assert response is not None
-        now = self.now()
+        clock = self.now
+        now = clock()
         if chunk:
             response.chunks += 1
             response.size += len(chunk)
@@ -84,9 +85,10 @@ class Responses:
             elif exchange.chunk_gaps is not None:
                 exchange.chunk_gaps.observe(now - exchange.last_chunk_at)
             exchange.last_chunk_at = now
-            for plugin in exchange.plugins.response_chunk:
+            if watchers := exchange.plugins.response_chunk:
                 hooks = exchange.pipeline.hooks
-                hooks.optional("ResponseStreaming", plugin, plugin.on_chunk, exchange.request, response, chunk)
+                for plugin in watchers:
+                    hooks.optional("ResponseStreaming", plugin, plugin.on_chunk, exchange.request, response, chunk)
         try:
             for response_filter in exchange.response_filters:
                 chunk = response_filter.feed(chunk, last)
@@ -94,7 +96,7 @@ class Responses:
             assert exchange.parser is not None
             exchange.pipeline.hooks.failed("ResponseParsing", exchange.parser, error)
             exchange.response_filters = ()
-        exchange.chunk_seconds += self.now() - now
+        exchange.chunk_seconds += clock() - now
         return chunk
 
     def metadata(self, exchange: Exchange) -> Struct:

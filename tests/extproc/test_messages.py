@@ -10,7 +10,8 @@ from envoy_data_plane.envoy.type import v3 as types
 from envoy_data_plane.google import protobuf
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 
-from epp.extproc.messages import BodyMode, ProcessingRequest, read_small_chunk
+from epp.extproc.messages import BodyMode, ProcessingRequest, ProcessingResponse, read_small_chunk
+from epp.extproc.replies import change_headers
 from tests.harness.tools import ROOT
 
 SAME_ON_THE_WIRE = {("int32", "enum"), ("bytes", "string"), ("message", "map")}
@@ -41,6 +42,15 @@ def test_a_chunk_that_is_read_by_position_is_the_one_that_was_sent(more):
         assert found in (chunk, b"")
         read += bool(found)
     assert read > 300
+
+
+@pytest.mark.parametrize("value", ["", "é", *("v" * size for size in (1, 110, 127, 128, 16_384))], ids=len)
+def test_a_header_is_set_to_a_value_of_any_size(value):
+    mutation = ProcessingResponse().request_headers.response.header_mutation
+    change_headers(mutation, {"a": value, "gone": None, "b": value})
+    found = [(each.header.key, each.header.raw_value.decode(), each.append_action) for each in mutation.set_headers]
+    assert found == [("a", value, 2), ("b", value, 2)]
+    assert mutation.remove_headers == ["gone"]
 
 
 def test_body_modes_are_envoys():

@@ -10,8 +10,8 @@ from epp.experimental import ResponseFilter
 
 # Inside a JSON string the quotes would be escaped, so generated text cannot match these patterns.
 _USAGE = re.compile(rb'"usage"\s{0,8}:\s{0,8}(?=\{)')
-_END_OF_USAGE_KEY = re.compile(rb'ge"\s{0,8}+:\s{0,8}+\{')
-"""Quicker to rule out than `_USAGE`, since JSON has far more quotes than it has of that letter."""
+_may_have_usage = re.compile(rb'ge"(?!:null)').search
+"""Quicker to rule out than `_USAGE`, since JSON has far more quotes than it has of the letter g."""
 _USAGE_KEY_BYTES = 24
 _MAX_USAGE_BYTES = 4096
 _ANTHROPIC_CACHE_COUNTS = ("cache_read_input_tokens", "cache_creation_input_tokens")
@@ -48,7 +48,7 @@ class UsageReader:
         self._carried = b""
 
     def feed(self, chunk: bytes, last: bool) -> bytes:
-        if not self._carried and chunk.endswith(b"\n\n") and not _END_OF_USAGE_KEY.search(chunk):
+        if not self._carried and chunk.endswith(b"\n\n") and not _may_have_usage(chunk):
             return chunk  # A whole event, as nearly every chunk of a stream is.
         data, position = self._carried + chunk, 0
         while match := _USAGE.search(data, position):
