@@ -160,6 +160,8 @@ class FleetModel(ReadsPrefixes, Forecaster, Bookkeeper, ResponseStart, epp.Respo
 
     def on_endpoint_removed(self, endpoint: epp.Endpoint) -> None:
         self.fleet.ledgers.pop(endpoint)  # Each holds the other, and would wait for a full garbage collection.
+        self.fleet.speeds.forget(endpoint)
+        self.fleet.service_times.forget(endpoint)
 
     def _book(self, request: epp.Request, placement: Placement, ledger: Ledger, now: float) -> None:
         fleet, endpoint, prompt = self.fleet, placement.endpoint, request.prompt_tokens

@@ -23,6 +23,10 @@ class ServiceTimes:
         unusual, typical = speeds.unusual(now), speeds.typical
         return [(ledger.load(now) + 1) * unusual.get(ledger.endpoint, typical) for ledger in ledgers]
 
+    def forget(self, endpoint: epp.Endpoint) -> None:
+        for speeds in self._kinds.values():
+            speeds.forget(endpoint)
+
     def observe(self, request: epp.Request, endpoint: epp.Endpoint, load: float, seconds: float, now: float) -> None:
         """`load` is what the endpoint had when the request was sent, counting the request."""
         kind = (request.target_model, request.operation)

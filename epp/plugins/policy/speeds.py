@@ -107,6 +107,9 @@ class SpeedEstimates:
         tally.add(work, seconds, now)
         self.review(now)
 
+    def forget(self, endpoint: epp.Endpoint) -> None:
+        self._tallies.pop(endpoint, None)
+
     def review(self, now: float) -> None:
         """Works out again which endpoints are typical, if that is due."""
         if now < self._review_at:

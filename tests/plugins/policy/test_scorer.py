@@ -9,6 +9,7 @@ import pytest
 import epp
 from epp.experimental import Stage
 from epp.plugins.policy.scorer import MarginalCostScorer
+from epp.plugins.policy.speeds import Work
 from epp.testing import make_endpoint, make_plugin
 from tests.harness.inprocess import make_endpoints
 from tests.harness.policy import INFER, STREAM, Rig, completion, kv
@@ -157,6 +158,19 @@ def test_load_follows_a_fallback_and_leaves_nothing_behind():
     rig.director.close(exchange)
     rig.now += 10  # Until then the failure counts against the pick.
     assert rig.scores(completion()) == [1, 1]
+
+
+def test_pods_that_have_left_do_not_set_the_typical_speed():
+    rig = Rig(3)
+    speeds, (stays, *leave) = rig.model.fleet.speeds, rig.pods
+    for pod in rig.pods:
+        speeds.observe(pod, Work(1), 0.015 if pod is stays else 0.15, rig.now)
+    speeds.review(rig.now + 5)
+    with_slow_pods = speeds.typical
+    for pod in leave:
+        rig.model.on_endpoint_removed(pod)
+    speeds.review(rig.now + 10)
+    assert speeds.typical == pytest.approx(with_slow_pods / 10)
 
 
 def test_a_new_pod_gets_traffic_but_not_all(make):
