@@ -29,6 +29,8 @@ from tests.harness.processes import free_port, wait_for
 
 BLOCK_TOKENS, PROMPT_BLOCKS, ANSWER_BLOCKS = 16, 262, 19
 TOKENS_A_SECOND = 20_000
+FILL_BLOCKS = 250
+"""Sent at once while the caches fill. With many more, the memory of the queued messages would be measured too."""
 SECRET = "benchmark"
 WORDS = 'the of and to that for, with as was. "at" by this f(x) return; {key} [1] which\n picker endpoint request'
 
@@ -86,8 +88,8 @@ def events(keys: str, pods: int, capacity: int, seconds: float, folder: Path) ->
             return (sum(process.cpu_times()[:2]) - before) / max(due, 1e-9)
 
         idle = process.memory_info().rss
-        for _ in range(3 * capacity // 1000):
-            send(take(1000), float("inf"))
+        for _ in range(3 * capacity // FILL_BLOCKS):
+            send(take(FILL_BLOCKS), float("inf"))
         rate = TOKENS_A_SECOND / BLOCK_TOKENS
         cores = send(take(rate * seconds), rate)
         assert picker.metric("epp_kv_events_skipped_total") == picker.metric("epp_kv_events_resets_total") == 0
