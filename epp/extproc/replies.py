@@ -1,6 +1,6 @@
 """Builds what the picker sends to Envoy. `kind` is the field being answered, such as `request_body`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 
 from google.protobuf.struct_pb2 import Struct
@@ -130,10 +130,11 @@ def pass_on(kind: str, mode: int, chunk: bytes, end: bool, send: Send) -> None:
     if mode != DUPLEX:
         send(UNCHANGED[kind])
     elif len(chunk) <= CHUNK_BYTES:
-        send(chunk.join(_around_chunk(kind, len(chunk), end)))
+        send(duplex_chunk(kind, chunk, end))
     else:
-        for reply in duplex_chunks(kind, chunk, end):
-            send(reply)
+        for start in range(0, len(chunk), CHUNK_BYTES):
+            stop = start + CHUNK_BYTES
+            send(duplex_chunk(kind, chunk[start:stop], end and stop >= len(chunk)))
 
 
 def with_metadata(send: Send, metadata: Struct) -> Send:
@@ -163,11 +164,3 @@ def _around_chunk(kind: str, size: int, end: bool) -> tuple[bytes, bytes]:
     chunk.end_of_stream = end
     encoded, after = encode(reply), _END_OF_STREAM if end else b""
     return encoded[: len(encoded) - size - len(after)], after
-
-
-def duplex_chunks(kind: str, body: bytes, end: bool) -> Iterator[bytes]:
-    if end and not body:
-        yield duplex_chunk(kind, b"", True)
-    for start in range(0, len(body), CHUNK_BYTES):
-        stop = start + CHUNK_BYTES
-        yield duplex_chunk(kind, body[start:stop], end and stop >= len(body))
