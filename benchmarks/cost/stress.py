@@ -97,8 +97,7 @@ async def uploads(settings: Settings) -> list[Result]:
                         statuses, peak = Counter(await asyncio.gather(*sent)), subject.peak_mib
                     label, lost = f"{transport}, {mode}, {budget} MiB", UPLOADS - statuses[200] - statuses[429]
                     table.add(label, statuses[200], statuses[429], lost, peak)
-                    if budget * MIB == limit // 4:  # A picker under that limit never has the larger budget.
-                        results.append(Result(f"{label}: peak memory / the chart's limit", peak * MIB / limit, 0.7))
+                    results.append(Result(f"{label}: peak memory / the chart's limit", peak * MIB / limit, 0.7))
                     results.append(Result(f"{label}: neither served nor refused", lost, 0))
     return results
 
