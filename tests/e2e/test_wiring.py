@@ -110,7 +110,8 @@ async def test_the_subset_hint(stack):
     for number in range(8):
         await client.post("/v1/completions", json={"prompt": str(number)})
         await client.get("/v1/models")
-    assert [backend.received > 0 for backend in backends] == [False, False, True, False]
+    # The stand-in's answer is no model list, so each of those is asked for by the picker and then passed on.
+    assert [backend.received for backend in backends] == [0, 0, 24, 0]
 
 
 @pytest.mark.parametrize("wiring", ["AI_GATEWAY", "ENVOY_GATEWAY", "BUFFERED", "HEADERS_FIRST"])
