@@ -11,7 +11,7 @@ import math
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from epp.api.context import Context
 from epp.api.errors import Reject, busy
@@ -36,6 +36,12 @@ class Waiter(Protocol):
     def refuse(self, refusal: Reject) -> None: ...
 
 
+class _Reading(NamedTuple):
+    at: float
+    cpu_seconds: float
+    routing_seconds: float
+
+
 class Overload:
     """Large bodies have a backlog of their own, whose slices take turns with the paused readings that they become."""
 
@@ -50,10 +56,10 @@ class Overload:
         self.sheds_until = -math.inf
         self._highest_refused = (-math.inf, -math.inf)
         """A priority, and until when it counts."""
-        self._cpu_samples = deque([(self.now(), time.process_time())])
+        self._readings = deque([self._reading()])
         about = "Requests refused because the picker itself could not keep up."
         self._refusals = metrics.counter("epp_overload_refusals_total", about)[()]
-        about = "The share of its one core that the picker has used lately; 1 while it is refusing for want of time."
+        about = "The share of the time that the picker has been busy lately; 1 while it is refusing for want of time."
         metrics.gauge("epp_busy_ratio", about, lambda: [((), self.busy_ratio())])
 
     def backlog_for(self, body_size: int) -> "Backlog":
@@ -73,14 +79,18 @@ class Overload:
 
     def busy_ratio(self) -> float:
         """Since the latest reading that is at least ten seconds old."""
-        now, cpu, samples = self.now(), time.process_time(), self._cpu_samples
-        while len(samples) > 1 and samples[1][0] <= now - _BUSY_WINDOW_SECONDS:
-            samples.popleft()
-        then, cpu_then = samples[0]
-        if now - samples[-1][0] >= 1:
-            samples.append((now, cpu))
-        # A CPU limit or a busy node can leave the picker short of time at any share of a core.
-        return 1.0 if now < self.sheds_until else min(1.0, (cpu - cpu_then) / max(now - then, 1e-3))
+        latest, readings = self._reading(), self._readings
+        while len(readings) > 1 and readings[1].at <= latest.at - _BUSY_WINDOW_SECONDS:
+            readings.popleft()
+        first = readings[0]
+        if latest.at - readings[-1].at >= 1:
+            readings.append(latest)
+        # A CPU limit, a busy node or a plugin that blocks can leave the picker short of time at any share of a core.
+        seconds = max(latest.cpu_seconds - first.cpu_seconds, latest.routing_seconds - first.routing_seconds)
+        return 1.0 if latest.at < self.sheds_until else min(1.0, seconds / max(latest.at - first.at, 1e-3))
+
+    def _reading(self) -> _Reading:
+        return _Reading(self.now(), time.process_time(), self._small.seconds_worked + self._large.seconds_worked)
 
 
 class Backlog:
@@ -93,6 +103,7 @@ class Backlog:
         self._bands: dict[int, OrderedDict[Waiter, float]] = {}
         self._served_at: deque[float] = deque()
         self._standing_since = self._slice_ended_at = self._spent = 0.0
+        self.seconds_worked = 0.0
         self._is_due = False
         self._rested_at, self._quiet_rounds = 0.0, 0
 
@@ -104,7 +115,9 @@ class Backlog:
         try:
             work()
         finally:
-            self._spent += self._now() - started
+            seconds = self._now() - started
+            self._spent += seconds
+            self.seconds_worked += seconds
             if self._spent >= SLICE_SECONDS and self._overload.max_delay:
                 self._end_slice()
         return True
@@ -156,7 +169,8 @@ class Backlog:
             if not (self.is_shedding(now) and self._refuse_one_overdue(now)):
                 self._served_at.append(now)
                 next(iter(self._bands[max(self._bands)])).take_slice()
-            now = self._now()
+            before, now = now, self._now()
+            self.seconds_worked += now - before
         self._served_lately(now)
         self._spent, self._is_due = now - started, False
 

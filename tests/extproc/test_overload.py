@@ -89,6 +89,17 @@ async def test_a_standing_backlog_is_cut_short_and_the_picker_keeps_serving(time
     assert all(call.destination for call in burst)
 
 
+@pytest.mark.parametrize("burst", [1, 50])
+async def test_time_that_routing_takes_counts_as_busy_though_it_uses_no_cpu(burst, monkeypatch):
+    monkeypatch.setattr("time.process_time", lambda: 0.0)
+    rig = Rig()
+    for _ in range(burst):
+        rig.send()
+    await rig.settle()
+    Rig.now += burst * COST / 9
+    assert rig.picker.overload.busy_ratio() == pytest.approx(0.9)
+
+
 @pytest.mark.parametrize("body", [{}, {"body": LARGE, "headers": {"content-length": str(len(LARGE))}}])
 async def test_the_lowest_priority_is_refused_first(body):
     late = await Rig().offer(2.4, 4, ("high", "", "low"), **body)
