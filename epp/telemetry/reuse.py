@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from xxhash import xxh3_64_intdigest
 
+from epp.api.placement import Outcome
+from epp.api.slot import Slot
 from epp.requestcontrol.exchange import Exchange
 from epp.telemetry.recent import Fading, Ratio
 
@@ -31,6 +33,8 @@ class PromptReuse:
 
     def __init__(self) -> None:
         self.recent = Reuse()
+        self._unanswered: Slot[tuple[int, int]] = Slot()
+        """The bytes of a request's prompt that were repeated, and all of them."""
         self._new: set[int] = set()
         self._old: set[int] = set()
         self._new_since = self._second = self._read_this_second = 0.0
@@ -52,11 +56,15 @@ class PromptReuse:
                     repeated = end
                 self._new.add(key)
                 start, end = end, 2 * end
-        self.recent.bytes.add(repeated, len(request.prompt))
-        self.recent.requests.add(bool(repeated), 1)
+        self._unanswered[request] = repeated, len(request.prompt)
 
     def on_closed(self, exchange: Exchange) -> None:
-        pass
+        """Only now have the server's hits been reported. Until then a repeat would look like a miss."""
+        sizes, response = self._unanswered.pop(exchange.request), exchange.response
+        if sizes is not None and response is not None and response.outcome is Outcome.SUCCEEDED:
+            repeated, size = sizes
+            self.recent.bytes.add(repeated, size)
+            self.recent.requests.add(bool(repeated), 1)
 
     def _has_time(self, now: float) -> bool:
         if now >= self._second + 1:

@@ -158,6 +158,19 @@ async def test_caches_thrash_when_repeated_prompts_miss(traffic, documents, cach
     assert traffic.found() == ({("cache-thrashing", "")} if thrashing else set())
 
 
+@pytest.mark.parametrize("status", [None, 400])
+async def test_repeats_that_are_still_running_or_were_refused_are_not_misses(traffic, status):
+    prompt = "document " * 300
+    traffic.serve(0, prompt=prompt, cached=0)
+    for _ in range(40):
+        if status:
+            traffic.serve(0, prompt=prompt, status=status)
+        else:
+            exchange = traffic.director.open({":method": "POST", ":path": "/v1/completions"})
+            traffic.director.route(exchange, json.dumps({"model": "m", "prompt": prompt}).encode())
+    assert traffic.found() == set()
+
+
 class Crashes(epp.Scorer):
     def score(self, request, endpoints):
         raise KeyError
