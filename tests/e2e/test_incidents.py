@@ -10,12 +10,17 @@ import pytest
 from aiohttp import web
 
 import epp
+from epp.extproc.overload import BURST_SECONDS
 from tests.harness.chart import render
 from tests.harness.prometheus import MONITORED, Prometheus
 from tests.harness.telemetry import run_command
 
 SECONDS = 0.1
-DOCUMENTS = [f"This is document {number}. " * 100 for number in range(12)]
+COSTLY_SECONDS = 0.03
+OVERLOADING_BURST = int(2 * BURST_SECONDS / COSTLY_SECONDS)
+"""Twice what the picker would serve whole."""
+PREFILL_TOKEN_SECONDS = 60e-6
+DOCUMENTS = [f"This is document {number}. " * 400 for number in range(12)]
 
 
 @pytest.fixture
@@ -26,15 +31,15 @@ def transport():
 class Costly(epp.Validator):
     def validate(self, request):
         if "x-costly" in request.headers:
-            time.sleep(0.03)  # As a plugin that blocks would.
+            time.sleep(COSTLY_SECONDS)  # As a plugin that blocks would.
 
 
 class Pod:
-    """A model server whose cache holds the last `capacity` prompts."""
+    """A model server whose cache holds the last `capacity` prompts. A miss takes time, so the policy shuns it."""
 
     def __init__(self, backend):
         self.address, backend.handler = backend.address, self.serve
-        self.seconds, self.status, self.capacity, self.cache = SECONDS, 200, len(DOCUMENTS), []
+        self.seconds, self.status, self.capacity, self.cache = SECONDS, 200, 1000, []
 
     async def serve(self, request):
         if self.status != 200:
@@ -42,7 +47,7 @@ class Pod:
         prompt = (await request.json())["prompt"]
         cached = {"cached_tokens": len(prompt) // 4 * (prompt in self.cache[-self.capacity :])}
         self.cache = [*(other for other in self.cache if other != prompt), prompt]
-        await asyncio.sleep(self.seconds)
+        await asyncio.sleep(self.seconds + PREFILL_TOKEN_SECONDS * (len(prompt) // 4 - cached["cached_tokens"]))
         usage = {"prompt_tokens": len(prompt) // 4, "completion_tokens": 8, "prompt_tokens_details": cached}
         return web.json_response({"usage": usage})
 
@@ -79,13 +84,14 @@ async def test_five_incidents_are_named_and_healthy_traffic_raises_nothing(stack
 
     async def send(prompts, headers=None):
         bodies = [{"model": "m", "prompt": prompt} for prompt in prompts]
-        await asyncio.gather(*(client.post("/v1/completions", json=body, headers=headers) for body in bodies))
+        posts = (client.post("/v1/completions", json=body, headers=headers) for body in bodies)
+        return {answer.status_code for answer in await asyncio.gather(*posts)}
 
     async def repeats():
         await send(itertools.islice(documents, len(DOCUMENTS)))
 
     async def questions(count=12, headers=None):
-        await send([f"Question {next(numbers)}" for _ in range(count)], headers)
+        return await send([f"Question {next(numbers)}" for _ in range(count)], headers)
 
     async def findings():
         return (await run_command(capsys, "status", "--url", picker.metrics_url))[1].rpartition("\n\n")[2]
@@ -112,4 +118,7 @@ async def test_five_incidents_are_named_and_healthy_traffic_raises_nothing(stack
     await incident(questions, f"{pods[1].address} is failing", "EppFailingEndpoint", pods[1])
     renderer.status = 500
     await incident(questions, "The tokenizer is failing", "EppTokenizerFailing")
-    await incident(lambda: questions(60, {"x-costly": "1"}), "The picker is ", "EppPickerOverloaded")
+    async with asyncio.timeout(120):
+        while 429 not in await questions(OVERLOADING_BURST, {"x-costly": "1"}):
+            pass
+    await incident(questions, "The picker is overloaded", "EppPickerOverloaded")
