@@ -48,6 +48,13 @@ def describe_error(error: BaseException) -> dict[str, str]:
     return {"error": text, "stack": " < ".join(stack)}
 
 
+def drop_frames(error: BaseException | None) -> None:
+    """An error's frames may hold it, in a cycle that only a full garbage collection would free."""
+    while error is not None and error.__traceback__ is not None:
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__
+
+
 def _has_safe_message(error: BaseException) -> bool:
     """True if the message is a literal of the code that raised it, or the interpreter's words about that code."""
     innermost = error.__traceback__

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 
 from epp.api.context import Context
-from epp.api.diagnostics import describe_error
+from epp.api.diagnostics import describe_error, drop_frames
 from epp.api.endpoint import Endpoint
 from epp.api.metrics import Count, Family
 from epp.api.sources import DataSource
@@ -52,6 +52,9 @@ async def _keep_watching(source: DataSource, endpoint: Endpoint) -> None:
         started = now()
         try:
             return await source.watch_endpoint(endpoint)
+        except asyncio.CancelledError as cancelled:
+            drop_frames(cancelled)  # On Python 3.11, a TaskGroup leaves them in a cycle, with the endpoint.
+            raise
         except Exception as error:
             poll_errors(source.context)[source.type_name or type(source).__name__,].add()
             if not wait or now() - started > LONGEST_RESTART_SECONDS:

@@ -11,6 +11,7 @@ from typing import Any, Self
 import aiohttp
 import msgspec
 
+from epp.api.diagnostics import drop_frames
 from epp.api.errors import SetupError
 from epp.datalayer.kubernetes.credentials import Credentials, Source
 
@@ -151,6 +152,7 @@ class Client:
             async with reply:
                 yield reply
         except (aiohttp.ClientError, OSError) as error:
+            drop_frames(error)
             cause = str(error) or "no answer in time"
             if not self._away and not relayed:
                 self._away = True

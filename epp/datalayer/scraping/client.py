@@ -11,6 +11,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
+from epp.api.diagnostics import drop_frames
 from epp.api.endpoint import Endpoint, join_address
 from epp.api.errors import SetupError
 from epp.api.tls import client_tls
@@ -133,10 +134,13 @@ class Link:
                     size += len(chunk)
                 return response.status, b"".join(chunks)
         except aiohttp.ClientSSLError as error:
+            drop_frames(error)
             raise ScrapeError(f"TLS failed on port {port} ({type(error).__name__})") from None
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            drop_frames(error)
             raise NoConnection(port) from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError) as error:
+            drop_frames(error)
             raise ScrapeError(f"port {port} gave no HTTP answer ({type(error).__name__})") from None
 
     def _token(self) -> dict[str, str]:

@@ -59,6 +59,7 @@ class CpuMeter:
                     resume, value = job.throw, error
         finally:
             self._costs.append(spent)
+            del value  # An error that was thrown in holds this frame.
 
 
 class Allowance:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
+from epp.api.diagnostics import drop_frames
 from epp.api.endpoint import ServerMetrics
 from epp.datalayer.scraping import catalog
 from epp.datalayer.scraping.catalog import Catalog
@@ -52,13 +53,15 @@ class ModelServer:
                 self._recognise(engine)
                 metrics = engine.read(page) if engine.series else None
             except ScrapeError as error:
+                drop_frames(error)
                 errors.append(error)
                 if isinstance(error, Unreachable):
                     break
             else:
                 self._page_at = (port, path)
                 return metrics
-        raise next((error for error in errors if not isinstance(error, Absent)), errors[0])
+        errors.sort(key=lambda error: isinstance(error, Absent))
+        raise errors.pop(0)  # Left in the list, it would hold this frame and its page in a cycle.
 
     @property
     def may_list_models(self) -> bool:
@@ -73,15 +76,16 @@ class ModelServer:
             readers.append(self._read_repository)
         if (engine is None or engine.model_list == "management") and (port := self._management_port()):
             readers.append(partial(self._read_management, port))
-        failure: ScrapeError = Absent(f"the management port is unknown; set the label {MANAGEMENT_PORT_LABEL}")
-        for read in readers:
+        if not readers:
+            raise Absent(f"the management port is unknown; set the label {MANAGEMENT_PORT_LABEL}")
+        for read in readers[:-1]:
             try:
                 return await read()
             except Unreachable:
                 raise
-            except ScrapeError as error:
-                failure = error
-        raise failure
+            except ScrapeError:
+                continue
+        return await readers[-1]()
 
     def _http_port(self) -> int:
         """The pool's target port, unless that is the gRPC one."""

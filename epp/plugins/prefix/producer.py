@@ -205,6 +205,7 @@ class ApproxPrefixCacheProducer(
     def on_endpoint_removed(self, endpoint: epp.Endpoint) -> None:
         self.on_cache_emptied(endpoint)
         self._mirrors.caches[endpoint].capacity = 0  # Requests that are still there will leave nothing.
+        self._mirrors.caches.pop(endpoint)  # Each holds the other, and would wait for a full garbage collection.
         self._hits.forget(endpoint)
 
     def on_cache_emptied(self, endpoint: epp.Endpoint) -> None:
