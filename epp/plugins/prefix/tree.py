@@ -8,7 +8,7 @@ ends they fall idle, and the longest idle are evicted first, from the tail of th
 accepted leaves the mirror exactly as it found it.
 """
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Generic, TypeVar
 
@@ -27,27 +27,67 @@ Run = tuple[int, float | None]
 
 
 class _Node(Generic[H]):
-    __slots__ = ("children", "holders", "kept", "parent", "run")
+    __slots__ = ("children", "holders", "leases", "parent", "run")
 
     def __init__(self, run: bytes, parent: "_Node[H] | None") -> None:
         self.run = run
         self.parent = parent
         self.children: dict[bytes, _Node[H]] = {}
-        self.holders: dict[H, int] = {}
-        """The leases of each holder that has the node, which may be none."""
-        self.kept: dict[H, _Prompt[H]] = {}
-        """The latest accepted prompt through the node, with which it will be evicted."""
+        self.holders: dict[H, _Prompt[H] | None] = {}
+        """Each one's latest accepted prompt through the node, with which it will be evicted. None if only leased."""
+        self.leases: dict[H, int] = {}
+        """Of the holders that have any."""
+
+    def idle_since(self, holder: H) -> float | None:
+        keeper = self.holders[holder]
+        return None if keeper is None or holder in self.leases else keeper.since
 
 
 class _Prompt(Generic[H]):
     """An accepted prompt. It keeps the nodes from `end` upwards, as far as one that a later prompt has taken over."""
 
-    __slots__ = ("end", "idle", "since")
+    __slots__ = ("end", "idle", "newer", "older", "since")
 
     def __init__(self, end: _Node[H], since: float) -> None:
         self.end = end
         self.since = since
         self.idle = 0
+        self.older: _Prompt[H] | None = None
+        self.newer: _Prompt[H] | None = None
+
+
+class _Prompts(Generic[H]):
+    """A linked list. An OrderedDict takes several times the room, and doubles that again as its entries turn over."""
+
+    __slots__ = ("count", "newest", "oldest")
+
+    def __init__(self) -> None:
+        self.oldest: _Prompt[H] | None = None
+        self.newest: _Prompt[H] | None = None
+        self.count = 0
+
+    def append(self, prompt: _Prompt[H]) -> None:
+        if self.newest is None:
+            self.oldest = prompt
+        else:
+            self.newest.newer, prompt.older = prompt, self.newest
+        self.newest = prompt
+        self.count += 1
+
+    def discard(self, prompt: _Prompt[H]) -> None:
+        older, newer = prompt.older, prompt.newer
+        if older is not None:
+            older.newer = newer
+        elif prompt is self.oldest:
+            self.oldest = newer
+        else:
+            return
+        if newer is not None:
+            newer.older = older
+        else:
+            self.newest = older
+        prompt.older = prompt.newer = None
+        self.count -= 1
 
 
 class Cache(Generic[H]):
@@ -59,8 +99,8 @@ class Cache(Generic[H]):
         self.holder = holder
         self.capacity = capacity
         self.max_prompts = max_prompts or MAX_PROMPTS_PER_HOLDER
-        self.prompts: OrderedDict[_Prompt[H], None] = OrderedDict()
-        """Those whose requests have ended, oldest first."""
+        self.prompts: _Prompts[H] = _Prompts()
+        """Those whose requests have ended."""
         self.answers: deque[list[float]] = deque()
         """When each ended, and its size. They take room, and nothing can match them."""
         self.kept = self.leased = self.idle = 0
@@ -69,13 +109,14 @@ class Cache(Generic[H]):
     def by_age(self, block_size: float = 1.0) -> Iterator[tuple[float, float]]:
         """When each idle part fell idle, and its blocks times `block_size`, in the order of eviction."""
         answers = iter(self.answers)
-        answer = next(answers, None)
-        for prompt in self.prompts:
+        answer, prompt = next(answers, None), self.prompts.oldest
+        while prompt:
             if prompt.idle:
                 while answer and answer[0] <= prompt.since:
                     yield answer[0], answer[1] * block_size
                     answer = next(answers, None)
                 yield prompt.since, prompt.idle * block_size
+            prompt = prompt.newer
         while answer:
             yield answer[0], answer[1] * block_size
             answer = next(answers, None)
@@ -103,7 +144,7 @@ class PrefixTree(Generic[H]):
     def match(self, digests: bytes) -> Mapping[H, int]:
         """How many leading blocks each holder has. Those with none are left out."""
         few: dict[H, int] = {}
-        many: list[tuple[Mapping[H, int], int]] = []
+        many: list[tuple[Mapping[H, object], int]] = []
         below = 0
         for node, _, position in reversed(self._walk(digests)):
             if (count := len(node.holders)) == below:
@@ -119,7 +160,7 @@ class PrefixTree(Generic[H]):
     def runs(self, digests: bytes, holder: H) -> list[Run]:
         """What one holder has of a prompt, from its start."""
         return [
-            (shared // DIGEST_BYTES, None if node.holders[holder] else node.kept[holder].since)
+            (shared // DIGEST_BYTES, node.idle_since(holder))
             for node, shared, _ in self._walk(digests)
             if holder in node.holders
         ]
@@ -151,14 +192,17 @@ class PrefixTree(Generic[H]):
         if served or lease.accepted:
             prompt = self._keep(lease, now)
             if node is not self._root:
-                cache.prompts[prompt] = None
+                cache.prompts.append(prompt)
             self._add_answer(cache, answer_blocks, now)
         while (parent := node.parent) is not None:
-            leases = node.holders[holder] = node.holders[holder] - 1
-            if not leases:
+            if (leases := node.leases.pop(holder)) > 1:
+                node.leases[holder] = leases - 1
+            else:
+                if not node.leases:
+                    node.leases.clear()  # Only this frees a dict's table, and most nodes are idle.
                 blocks = len(node.run) // DIGEST_BYTES
                 cache.leased -= blocks
-                if keeper := node.kept.get(holder):
+                if keeper := node.holders[holder]:
                     keeper.idle += blocks
                     fell_idle += blocks
                 else:
@@ -171,7 +215,7 @@ class PrefixTree(Generic[H]):
 
     def forget(self, cache: Cache[H], until: float = float("inf")) -> None:
         """Evicts all that fell idle at or before a time."""
-        while cache.prompts and (oldest := next(iter(cache.prompts))).since <= until:
+        while (oldest := cache.prompts.oldest) and oldest.since <= until:
             self._trim(cache, oldest, cache.kept)
         while cache.answers and cache.answers[0][0] <= until:
             cache.unmatchable -= cache.answers.popleft()[1]
@@ -193,7 +237,7 @@ class PrefixTree(Generic[H]):
         """Returns the upper part. `node` stays the lower one, so the leases and prompts that end there stay true."""
         assert node.parent is not None
         upper = _Node(node.run[:at], node.parent)
-        upper.holders, upper.kept = dict(node.holders), dict(node.kept)
+        upper.holders, upper.leases = dict(node.holders), dict(node.leases)
         node.parent.children[upper.run[:DIGEST_BYTES]] = upper
         node.run, node.parent = node.run[at:], upper
         upper.children[node.run[:DIGEST_BYTES]] = node
@@ -203,17 +247,16 @@ class PrefixTree(Generic[H]):
         node, holder = end, cache.holder
         found: list[Run] = []
         while node.parent is not None:
-            leases, blocks = node.holders.get(holder), len(node.run) // DIGEST_BYTES
+            leases, blocks = node.leases.get(holder, 0), len(node.run) // DIGEST_BYTES
             if leases:
                 found.append((blocks, None))
             else:
                 cache.leased += blocks
-            if leases == 0:
-                keeper = node.kept[holder]
-                found.append((blocks, keeper.since))
-                keeper.idle -= blocks
-                cache.idle -= blocks
-            node.holders[holder] = (leases or 0) + 1
+                if keeper := node.holders.setdefault(holder, None):
+                    found.append((blocks, keeper.since))
+                    keeper.idle -= blocks
+                    cache.idle -= blocks
+            node.leases[holder] = leases + 1
             node = node.parent
         found.reverse()
         return Lease(cache, end, found)
@@ -221,12 +264,12 @@ class PrefixTree(Generic[H]):
     def _keep(self, lease: Lease[H], now: float) -> _Prompt[H]:
         cache, node, holder, prompt = lease.cache, lease.end, lease.cache.holder, _Prompt(lease.end, now)
         while node.parent is not None:
-            earlier = node.kept.get(holder)
+            earlier = node.holders[holder]
             if earlier is None:
                 cache.kept += len(node.run) // DIGEST_BYTES
             elif earlier.end is node:
-                cache.prompts.pop(earlier, None)
-            node.kept[holder] = prompt
+                cache.prompts.discard(earlier)
+            node.holders[holder] = prompt
             node = node.parent
         return prompt
 
@@ -238,10 +281,10 @@ class PrefixTree(Generic[H]):
             cache.answers.append([now, blocks])
 
     def _evict(self, cache: Cache[H]) -> None:
-        while len(cache.prompts) > cache.max_prompts:
-            self._trim(cache, next(iter(cache.prompts)), cache.kept)
+        while cache.prompts.count > cache.max_prompts and (oldest := cache.prompts.oldest):
+            self._trim(cache, oldest, cache.kept)
         while (excess := int(cache.kept + cache.unmatchable - cache.capacity)) > 0:
-            oldest = next(iter(cache.prompts), None)
+            oldest = cache.prompts.oldest
             if cache.answers and (oldest is None or cache.answers[0][0] <= oldest.since):
                 answer = cache.answers[0]
                 cache.unmatchable -= min(excess, answer[1])
@@ -257,23 +300,24 @@ class PrefixTree(Generic[H]):
         """Evicts so many blocks from a prompt's tail, or all that it keeps."""
         self.version += 1
         holder, node = cache.holder, prompt.end
-        while blocks and node.kept.get(holder) is prompt:
+        while blocks and node.holders.get(holder) is prompt:
             if len(node.run) > blocks * DIGEST_BYTES:
                 self._split(node, len(node.run) - blocks * DIGEST_BYTES)
             size, parent = len(node.run) // DIGEST_BYTES, node.parent
             assert parent is not None
-            del node.kept[holder]
             cache.kept -= size
             blocks -= size
-            if not node.holders[holder]:
+            if holder in node.leases:
+                node.holders[holder] = None
+            else:
                 prompt.idle -= size
                 cache.idle -= size
                 self._leave(node, holder)
             self._merge_down(node)
             node = parent
         prompt.end = node
-        if node.kept.get(holder) is not prompt:
-            del cache.prompts[prompt]
+        if node.holders.get(holder) is not prompt:
+            cache.prompts.discard(prompt)
             self._merge_down(node)
 
     def _leave(self, node: _Node[H], holder: H) -> None:
@@ -286,7 +330,7 @@ class PrefixTree(Generic[H]):
         """Joins a node that nothing ends or forks at any more to its child, so that old splits do not pile up."""
         if len(node.children) == 1 and node.parent is not None:
             (child,) = node.children.values()
-            if child.kept == node.kept and child.holders == node.holders:
+            if child.holders == node.holders and child.leases == node.leases:
                 child.run, child.parent = node.run + child.run, node.parent
                 node.parent.children[child.run[:DIGEST_BYTES]] = child
 

@@ -63,7 +63,7 @@ def test_the_tree_is_a_block_lru_that_unaccepted_leases_never_disturb(few, steps
             idle = sorted(since for key, since in lrus[h].items() if key not in leased[h])
             assert [since for since, blocks in each.by_age() for _ in range(int(blocks))] == idle
             assert (each.kept, each.leased, each.idle) == (len(lrus[h]), len(leased[h]), len(idle))
-        assert nodes(tree._root) <= 1 + 2 * (sum(len(each.prompts) for each in caches.values()) + len(unaccepted))
+        assert nodes(tree._root) <= 1 + 2 * (sum(each.prompts.count for each in caches.values()) + len(unaccepted))
 
 
 @settings(max_examples=150, deadline=None)
