@@ -3,6 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import starmap
+from struct import Struct
 from typing import ClassVar, NamedTuple
 
 from epp.api.endpoint import Endpoint
@@ -75,18 +78,28 @@ class Costs(list[float]):
     `Forecast`. The cheapest endpoint scores 1, and one that costs twice as much scores 0.5.
     """
 
-    __slots__ = ("_part_names", "_rows")
+    __slots__ = ("_layout", "_packed_rows", "_part_names")
 
     def __init__(self, part_names: Sequence[str], rows: Sequence[Sequence[float]]) -> None:
         least = min([row[0] for row in rows])
         super().__init__([least / row[0] for row in rows])
-        self._part_names, self._rows = part_names, rows
+        self._part_names, self._layout = part_names, _floats(len(rows[0]))
+        # The last thousand decisions are kept. As objects, their rows would crowd all else out of the CPU's caches.
+        self._packed_rows = b"".join(starmap(self._layout.pack, rows))
 
     def total(self, position: int) -> float:
-        return self._rows[position][0]
+        return self._row(position)[0]
 
     def parts(self, position: int) -> dict[str, float]:
-        return dict(zip(self._part_names, self._rows[position][1:-2], strict=True))
+        return dict(zip(self._part_names, self._row(position)[1:-2], strict=True))
 
     def forecast(self, position: int) -> Forecast:
-        return Forecast(*self._rows[position][-2:])
+        return Forecast(*self._row(position)[-2:])
+
+    def _row(self, position: int) -> tuple[float, ...]:
+        return self._layout.unpack_from(self._packed_rows, position * self._layout.size)
+
+
+@cache
+def _floats(count: int) -> Struct:
+    return Struct(f"{count}d")
