@@ -149,6 +149,8 @@ class Endpoint:
 
     in_flight: int = 0
     """Requests booked here and not yet finished, by this picker and by the replicas that it shares state with."""
+    in_flight_of_peers: int = 0
+    """Experimental: how many of those the other replicas booked."""
     metrics: ServerMetrics | None = None
     """The latest scrape, or None while there is no fresh one."""
     scraped_at: float | None = None

@@ -260,10 +260,12 @@ class Shared(Plugin):
 
     sharing: bool = False
     """Set while there is a state store. Collect no updates without one."""
+    replays: bool = True
+    """Set it to False if old updates mean nothing. A replica then hears only those sent while it is listening."""
 
     @abstractmethod
     def take_updates(self) -> list[Any]:
-        """What this replica has learned since the last call."""
+        """What this replica has learned since the last call. It is called every few seconds at the least."""
 
     @abstractmethod
     def apply_updates(self, updates: list[Any], endpoints: Mapping[str, Endpoint]) -> None:

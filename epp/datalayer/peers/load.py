@@ -16,11 +16,10 @@ class PeerLoad:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self.reports: dict[str, tuple[float, Mapping[str, int]]] = {}
-        self._added: dict[Endpoint, int] = {}
+        self._settled: dict[Endpoint, int] = {}
 
     def own(self) -> dict[str, int]:
-        added = self._added
-        return {e.address: count for e in self._pool.endpoints if (count := e.in_flight - added.get(e, 0)) > 0}
+        return {e.address: count for e in self._pool.endpoints if (count := e.in_flight - e.in_flight_of_peers) > 0}
 
     def record(self, peer: str, counts: Mapping[str, int], now: float) -> None:
         if peer in self.reports or len(self.reports) < MAX_PEERS:
@@ -35,8 +34,9 @@ class PeerLoad:
             totals.update(counts)
         members = self._pool.by_address
         wanted = {members[address]: count for address, count in totals.items() if address in members}
-        if wanted != self._added:
-            for endpoint in wanted.keys() | self._added.keys():
-                endpoint.in_flight += wanted.get(endpoint, 0) - self._added.get(endpoint, 0)
-            self._added = wanted
+        if wanted != self._settled:
+            for endpoint in wanted.keys() | self._settled.keys():
+                endpoint.in_flight += wanted.get(endpoint, 0) - endpoint.in_flight_of_peers
+                endpoint.in_flight_of_peers = wanted.get(endpoint, 0)
+            self._settled = wanted
             self._pool.changed()

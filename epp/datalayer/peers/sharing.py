@@ -144,7 +144,10 @@ class Sharing:
     async def _listen(self) -> None:
         counts_cursor = await self._store.last_id(self._counts_key)  # Old counts may be those of the dead.
         for topic in self._topics.values():
-            if order(await self._store.last_id(topic.key)) < order(topic.cursor):
+            last = await self._store.last_id(topic.key)
+            if not topic.plugin.replays:
+                topic.cursor = last
+            elif order(last) < order(topic.cursor):
                 topic.cursor = BEGINNING  # A new store, whose clock may be behind the old one's.
         while True:
             cursors = {self._counts_key: counts_cursor} | {key: topic.cursor for key, topic in self._topics.items()}

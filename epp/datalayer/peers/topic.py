@@ -12,6 +12,8 @@ from epp.datalayer.peers.store import BEGINNING
 
 HISTORY_BYTES = 16 << 20
 HISTORY_MESSAGES = 50_000
+LIVE_MESSAGES = 1000
+"""What is kept of a stream that is not replayed, for a reader that falls behind."""
 OUTBOX_BYTES = 4 << 20
 # A message is applied in one step of the event loop, so it is kept small.
 _MESSAGE_BYTES = 32 << 10
@@ -24,7 +26,7 @@ class Topic:
         self.key = key
         self.cursor = BEGINNING
         """A new replica reads all the history that there is."""
-        self.keep = HISTORY_MESSAGES
+        self.keep = HISTORY_MESSAGES if plugin.replays else LIVE_MESSAGES
         """The store trims by count, so this is the count that holds the history to its size."""
         self.outbox: deque[bytes] = deque()
         self._outbox_bytes = 0
@@ -52,6 +54,8 @@ class Topic:
 
     def saw(self, size: int) -> None:
         """Told of every entry in the stream, our own included."""
+        if not self.plugin.replays:
+            return
         self._history.append(size)
         self._history_bytes += size
         self.keep = HISTORY_MESSAGES

@@ -199,9 +199,8 @@ class AdaptiveAdmission(
             paces = step * stretch, (step + context_steps * fleet.speeds.slowness(ledger.endpoint, now)) * stretch
             cost += MISS_SECONDS * (late or paces[1] > tpot)
             stall = fleet.speeds.prefill_work(uncached[position], prompt) * per_token * fleet.traffic.local_prefill
-            scale = max(1.0, ledger.endpoint.in_flight / max(1, len(ledger.bookings)))  # Other replicas' are like ours.
-            enough = math.inf if best is None else (best.cost - cost) / MISS_SECONDS / scale
-            harmed = scale * harm(ledger, self._state.lengths, stall, paces, now, enough)
+            enough = math.inf if best is None else (best.cost - cost) / MISS_SECONDS
+            harmed = harm(ledger, self._state.lengths, stall, paces, now, enough)
             if best is None or cost + MISS_SECONDS * harmed < best.cost - 1e-9:
                 best = _Choice(cost + MISS_SECONDS * harmed, ledger.endpoint, harmed, first_token)
         return best

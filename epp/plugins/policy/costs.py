@@ -94,7 +94,7 @@ def _serving_rows(
         slowness = unusual.get(endpoint, typical) if unusual else typical
         load = ledger.load(now) if ledger.failures else endpoint.in_flight + ledger.bypassing
         context = float(ledger.context_tokens)
-        if (unseen := load - len(ledger.bookings)) > 0.0:  # Other replicas' requests, and those that went round us.
+        if (unseen := load - len(ledger.bookings)) > 0.0:  # Requests that went round us, or have no prompt.
             context += unseen * usual_context
         step = slowness * (step_price + context_price * context)
         ahead = ledger.free_at - now if ledger.free_at > now else 0.0

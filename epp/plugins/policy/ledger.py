@@ -1,4 +1,4 @@
-"""The work that one endpoint has in hand: what we sent it, corrected by what it reports."""
+"""The work that one endpoint has in hand: what every replica sent it, corrected by what it reports."""
 
 import math
 from collections import deque
@@ -32,6 +32,7 @@ class Booking:
     ledger: "Ledger"
     prefill_tokens: int
     """0 only if another pod does the prefill."""
+    prompt_tokens: int
     prefill_work: float
     stall_seconds: float
     """For how long its prefill was forecast to hold up the others."""
@@ -49,6 +50,8 @@ class Booking:
     """The ledger's step count at the first token."""
     token_limit: float = math.inf
     """The mean seconds for each token that its SLO allows."""
+    key: int = 0
+    """What other replicas know it by."""
 
 
 class Ledger:
@@ -132,6 +135,7 @@ class Ledger:
         booking = Booking(
             ledger=self,
             prefill_tokens=prefill_tokens,
+            prompt_tokens=prompt_tokens,
             prefill_work=work,
             stall_seconds=stall,
             context_tokens=context_tokens,

@@ -1,6 +1,7 @@
 """The fleet model as a plugin: it keeps the books as requests come and go, and answers other plugins' questions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import epp
 from epp.experimental import (
@@ -13,12 +14,14 @@ from epp.experimental import (
     PoolObserver,
     PrefixMatch,
     ResponseStart,
+    Shared,
     Speed,
     Stage,
 )
 from epp.plugins.policy.costs import prefill_costs, serving_costs, usual_cost
 from epp.plugins.policy.fleet import Fleet
 from epp.plugins.policy.ledger import Booking, Ledger, context_weight
+from epp.plugins.policy.peers import PeerBookings
 from epp.plugins.policy.ranking import HOLDERS, LARGE_POOL
 from epp.plugins.prefix.producer import ApproxPrefixCacheProducer
 from epp.plugins.prefix.reader import ReadsPrefixes
@@ -27,17 +30,19 @@ _ERROR_BOUNDS = (0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 1, 2, 5)
 _FAILURES = (Outcome.SERVER_ERROR, Outcome.CLIENT_ERROR, Outcome.FELL_BACK)
 
 
-class FleetModel(ReadsPrefixes, Forecaster, Bookkeeper, ResponseStart, epp.ResponseComplete, PoolObserver):
+class FleetModel(ReadsPrefixes, Forecaster, Bookkeeper, ResponseStart, epp.ResponseComplete, PoolObserver, Shared):
     """Learns each endpoint's speed and capacity, and forecasts in seconds what a request would meet there.
 
     The plugins that need it add it themselves.
     """
 
     type_name = "fleet-model"
+    replays = False
 
     def setup(self) -> None:
         super().setup()
-        self.fleet = self.context.keep(("fleet-model", self.name), Fleet)
+        self.fleet = fleet = self.context.keep(("fleet-model", self.name), Fleet)
+        self._peers = self.context.keep(("fleet-model", self.name, "peers"), lambda: PeerBookings(fleet))
         # The approximate index mirrors the caches with their ages, even where a precise one does the matching.
         own = self.prefixes
         self.mirrors = (
@@ -103,12 +108,14 @@ class FleetModel(ReadsPrefixes, Forecaster, Bookkeeper, ResponseStart, epp.Respo
     def on_placed(self, request: epp.Request, placement: Placement) -> None:
         ranking, ledger, now = self.fleet.ranking, self.fleet.ledgers[placement.endpoint], self.context.now()
         if has_prompt(request) and placement.stage in (Stage.SERVE, Stage.PREFILL):
-            self._book(request, placement, ledger, now)
+            booking = self.bookings[placement] = self._book(request, placement, ledger, now)
+            if self.sharing:
+                self._peers.tell(booking, released=False)
         elif placement.stage is Stage.SERVE:
             self._loads_at_start[request] = placement.endpoint.load
         self._rank_newcomers()
         self._reassess(ledger)
-        if ranking.ranks:  # Other replicas' load, and time, change an endpoint's cost with no event here.
+        if ranking.ranks:  # Time changes an endpoint's cost with no event.
             ranking.turn += 1
             self._reassess(self.fleet.ledgers[ranking.members[ranking.turn % len(ranking.members)]])
 
@@ -134,6 +141,8 @@ class FleetModel(ReadsPrefixes, Forecaster, Bookkeeper, ResponseStart, epp.Respo
         fleet, endpoint, now = self.fleet, placement.endpoint, self.context.now()
         if (booking := self.bookings.pop(placement)) is not None:
             booking.ledger.release(booking, now)
+            if self.sharing:
+                self._peers.tell(booking, released=True)
             if placement.stage is Stage.SERVE:
                 fleet.reuse.saw_release(self.mirrors.released_tokens)
         if placement.stage is Stage.NONE or not (ledger := fleet.ledgers.get(endpoint)):
@@ -150,7 +159,7 @@ class FleetModel(ReadsPrefixes, Forecaster, Bookkeeper, ResponseStart, epp.Respo
         ledger = self.fleet.ledgers[endpoint]
         capacity = ledger.kv_capacity
         ledger.read_metrics()
-        if self.mirrors.sharing or ledger.kv_capacity != capacity:  # Nothing else changes a mirror unannounced.
+        if self.sharing or ledger.kv_capacity != capacity:  # Nothing else changes a mirror unannounced.
             self._reassess(ledger)
         else:
             self._rank(endpoint)
@@ -163,23 +172,30 @@ class FleetModel(ReadsPrefixes, Forecaster, Bookkeeper, ResponseStart, epp.Respo
         self.fleet.speeds.forget(endpoint)
         self.fleet.service_times.forget(endpoint)
 
-    def _book(self, request: epp.Request, placement: Placement, ledger: Ledger, now: float) -> None:
+    def take_updates(self) -> list[Any]:
+        self._peers.give_up(self.context.now())
+        return self._peers.take_updates()
+
+    def apply_updates(self, updates: list[Any], endpoints: Mapping[str, epp.Endpoint]) -> None:
+        for ledger in self._peers.apply_updates(updates, endpoints, self.context.now()):
+            self._reassess(ledger)
+
+    def _book(self, request: epp.Request, placement: Placement, ledger: Ledger, now: float) -> Booking:
         fleet, endpoint, prompt = self.fleet, placement.endpoint, request.prompt_tokens
         match, traffic = self.prefixes.match(request), fleet.traffic
         tokens = max(1, prompt - match.cached_tokens(endpoint))
         if placement.stage is Stage.PREFILL:
-            self.bookings[placement] = ledger.book(now, tokens, prompt, 0, tokens)
-            return
+            return ledger.book(now, tokens, prompt, 0, tokens)
         output, split = traffic.expected_output(request), _is_split(request)
         if self.bookings.get(request) is None:  # A fallback is not another use of the prompt.
-            fleet.reuse.saw_prompt(self.mirrors.last_used(request), _most_cached(match), now)
+            fleet.reuse.saw_prompt(self.mirrors.last_used(request), _most_cached(match), request.received_at)
             traffic.saw_prompt(prompt, tokens, split)
         booking = ledger.book(now, 0 if split else tokens, prompt, context_weight(prompt, output), tokens + int(output))
-        self.bookings[placement] = self.bookings[request] = booking
-        all_requests = max(1, endpoint.in_flight) / len(ledger.bookings)  # Other replicas prefill as much as we do.
-        traffic.saw_stall(booking.stall_seconds * all_requests / max(1, len(self.context.endpoints)), now)
+        self.bookings[request] = booking
+        traffic.saw_stall(booking.stall_seconds / max(1, len(self.context.endpoints)), now)
         self.mirrors.usual_answer_tokens = traffic.output_tokens
         fleet.speeds.review(now)
+        return booking
 
     def _reassess(self, ledger: Ledger) -> None:
         """Brings up to date what scoring reads of an endpoint, and must not work out afresh for each request."""

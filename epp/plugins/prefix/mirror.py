@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import epp
 from epp.plugins.prefix.corrections import Corrections
-from epp.plugins.prefix.tree import Cache, PrefixTree
+from epp.plugins.prefix.tree import Cache, Lease, PrefixTree
 
 HISTORY_SECONDS = 600.0
 _HISTORY_BLOCKS = 2_000_000
@@ -47,6 +47,15 @@ class Mirrors:
         """Recent prompts wherever they went, evicted or not."""
         self.history_cache = Cache(None, _HISTORY_BLOCKS, _HISTORY_PROMPTS)
         self.released_blocks = 0.0
-        """All that has ever fallen idle in the history."""
-        self.unsent: list[tuple[str, bytes]] = []
-        """The address and digests of each prompt that other replicas have yet to hear of."""
+        """All that this replica's own requests have ever left idle in the history."""
+        self.keeps_history = False
+
+    def remember(self, digests: bytes) -> Lease[None] | None:
+        """Holds a prompt in the history, if there is one."""
+        return self.history.lease(digests, self.history_cache) if self.keeps_history else None
+
+    def release_from_history(self, lease: Lease[None], now: float, served: bool) -> int:
+        """Returns how many blocks fell idle."""
+        fell_idle = self.history.release(lease, now, served)
+        self.history.forget(self.history_cache, now - HISTORY_SECONDS)
+        return fell_idle

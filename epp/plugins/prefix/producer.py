@@ -25,12 +25,12 @@ from epp.experimental import (
 from epp.plugins.prefix.hit_metrics import HitMetrics
 from epp.plugins.prefix.holders import Holders
 from epp.plugins.prefix.keys import block_digests
-from epp.plugins.prefix.mirror import HISTORY_SECONDS, Mirror, Mirrors
+from epp.plugins.prefix.mirror import Mirror, Mirrors
+from epp.plugins.prefix.peers import PeerPrompts
 from epp.plugins.prefix.tree import DIGEST_BYTES, Cache, Lease, Run
 
 MIN_BLOCK_TOKENS = 64
 CACHING_STAGES = (Stage.SERVE, Stage.PREFILL)
-_MAX_UNSENT_UPDATES = 10_000
 
 
 class _WideMatch(PrefixMatch):
@@ -88,9 +88,10 @@ class ApproxPrefixCacheProducer(
         by_tokens = -(-params.max_prefix_tokens_to_match // self._block_tokens)
         self._max_blocks = by_tokens or params.max_prefix_blocks_to_match or 2048
         self._auto_tune, self._most_blocks = params.auto_tune, params.lru_capacity_per_server or 31250
-        self._mirrors = self.context.keep((self.type_name, self.name, self._block_tokens), Mirrors)
-        self._tree = self._mirrors.tree
-        self._keeps_history = False
+        key = (self.type_name, self.name, self._block_tokens)
+        self._mirrors = mirrors = self.context.keep(key, Mirrors)
+        self._peers = self.context.keep((*key, "peers"), lambda: PeerPrompts(mirrors))
+        self._tree = mirrors.tree
         self._lookups: epp.Slot[_Lookup] = epp.Slot()
         self._leases: epp.Slot[Lease[epp.Endpoint]] = epp.Slot()
         self._front: PrefixIndex = self
@@ -137,7 +138,7 @@ class ApproxPrefixCacheProducer(
 
     def remember_evicted(self) -> None:
         """For the `setup` of a plugin that reads `last_used` or `released_tokens`."""
-        self._keeps_history = True
+        self._mirrors.keeps_history = True
 
     def last_used(self, request: epp.Request) -> list[Run]:
         """As `runs`, for anywhere in the pool and whether or not evicted since, as it stood before placing."""
@@ -160,10 +161,11 @@ class ApproxPrefixCacheProducer(
             return
         lease = self._leases[placement] = self._tree.lease(lookup.digests, self._cache(placement.endpoint))
         self._hits.placed(judged, placement.endpoint, placement.stage is Stage.SERVE and lookup.serving is None)
+        if self.sharing:
+            self._peers.placed(placement.endpoint, lookup.digests)
         if placement.stage is Stage.SERVE:
             lookup.serving = lease
-            if self._keeps_history and lookup.in_history is None:
-                lookup.in_history = self._mirrors.history.lease(lookup.digests, self._mirrors.history_cache)
+            lookup.in_history = lookup.in_history or self._mirrors.remember(lookup.digests)
 
     def pre_request(self, request: epp.Request, result: epp.SchedulingResult) -> None:
         """`Prefer: if-available` asks to be served only by an endpoint that has some of the prompt cached."""
@@ -175,7 +177,8 @@ class ApproxPrefixCacheProducer(
         lookup = self._lookups.get(request)
         if lookup and lookup.serving and response.outcome is Outcome.SUCCEEDED:
             self._tree.accept(lookup.serving, self.context.now())
-            self._share(lookup.serving, lookup.digests)
+            if self.sharing:
+                self._peers.accepted(lookup.serving.cache.holder, lookup.digests)
 
     def on_complete(self, request: epp.Request, response: epp.Response) -> None:
         lookup, usage = self._lookups.get(request), response.usage
@@ -194,13 +197,12 @@ class ApproxPrefixCacheProducer(
         lookup, mirrors, now = self._lookups[request], self._mirrors, self.context.now()
         served = lease.accepted or why is Outcome.SUCCEEDED
         answer = lookup.answer_tokens / self._block_tokens if served and placement.stage is Stage.SERVE else 0
-        if served and not lease.accepted:
-            self._share(lease, lookup.digests)
+        if self.sharing:
+            self._peers.released(placement.endpoint, lookup.digests, served, answer)
         self._tree.release(lease, now, served, answer)
         if lookup.in_history and placement.stage is Stage.SERVE and why is not Outcome.FELL_BACK:
-            fell_idle = mirrors.history.release(lookup.in_history, now, served)
+            fell_idle = mirrors.release_from_history(lookup.in_history, now, served)
             mirrors.released_blocks += fell_idle + answer if served else 0
-            mirrors.history.forget(mirrors.history_cache, now - HISTORY_SECONDS)
 
     def on_endpoint_removed(self, endpoint: epp.Endpoint) -> None:
         self.on_cache_emptied(endpoint)
@@ -212,14 +214,11 @@ class ApproxPrefixCacheProducer(
         self._tree.forget(self._mirrors.caches[endpoint])
 
     def take_updates(self) -> list[Any]:
-        updates, self._mirrors.unsent = self._mirrors.unsent, []
-        return updates
+        self._peers.give_up(self.context.now())
+        return self._peers.take_updates()
 
     def apply_updates(self, updates: list[Any], endpoints: Mapping[str, epp.Endpoint]) -> None:
-        for address, digests in updates:
-            if address in endpoints and isinstance(digests, bytes) and len(digests) % DIGEST_BYTES == 0:
-                lease = self._tree.lease(digests, self._cache(endpoints[address]))
-                self._tree.release(lease, self.context.now(), served=True)
+        self._peers.apply_updates(updates, endpoints, self._cache, self.context.now())
 
     def _learn(
         self, request: epp.Request, response: epp.Response, lookup: _Lookup, tokens: int, cached: int | None
@@ -234,10 +233,6 @@ class ApproxPrefixCacheProducer(
             blocks = lookup.size / BYTES_PER_TOKEN / self._block_tokens
             engine_block = (endpoint.metrics and endpoint.metrics.block_size) or 0
             corrections.saw_hit(lookup.serving, blocks, blocks * cached / tokens, blocks * engine_block / tokens)
-
-    def _share(self, lease: Lease[epp.Endpoint], digests: bytes) -> None:
-        if self.sharing and len(self._mirrors.unsent) < _MAX_UNSENT_UPDATES:
-            self._mirrors.unsent.append((lease.cache.holder.address, digests))
 
     def _look_up(self, request: epp.Request) -> _Lookup:
         lookup = self._lookups.get(request)

@@ -16,6 +16,7 @@ from epp.datalayer.peers import load, messages, sharing, store, topic
 from epp.datalayer.peers.sharing import Sharing
 from epp.datalayer.peers.store import Store
 from epp.experimental import Shared
+from epp.plugins.policy.model import FleetModel
 from tests.harness.inprocess import make_director, make_endpoints, open_exchange, route
 from tests.harness.prefixes import held
 from tests.harness.processes import eventually, free_port
@@ -122,6 +123,26 @@ async def test_prefixes_reach_running_replicas_and_later_ones(server, start):
     for replica in (second, later):
         assert [replica.send(seed).response.endpoint.address for seed in range(20)] == homes
     assert later.in_flight == 20, "the counts of replicas that have gone are not history"
+
+
+async def test_bookings_reach_running_replicas_and_are_not_history(server, start):
+    config = "plugins: [{type: marginal-cost-scorer}]"
+
+    def booked(replica):
+        (model,) = (plugin for plugin in replica.director.plugins.all if isinstance(plugin, FleetModel))
+        return [model.fleet.ledgers[endpoint].context_tokens for endpoint in replica.pool.endpoints]
+
+    first, second = await start(server.url, config=config), await start(server.url, config=config)
+    exchanges = [first.send(seed) for seed in range(5)]
+    await eventually(lambda: booked(second) == booked(first))
+    assert sum(map(bool, booked(second))) == 5
+
+    later = await start(server.url, config=config)
+    await eventually(lambda: later.gauge("llm_d_epp_prefix_indexer_size") and later.in_flight == 5)
+    assert not any(booked(later))
+    for exchange in exchanges:
+        first.director.close(exchange)
+    await eventually(lambda: not any(booked(second)))
 
 
 async def test_sequences_and_sessions_survive_the_replacement_of_every_replica(server, start):

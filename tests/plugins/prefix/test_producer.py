@@ -116,14 +116,13 @@ def test_requests_that_the_server_refuses_leave_nothing_and_push_nothing_out(sta
     assert held(director, text("a")) == [0], "the refused repeat did not make it recent"
 
 
-def test_a_refused_request_is_not_told_to_other_replicas():
+def test_a_refused_request_leaves_nothing_with_other_replicas():
     director, producer = with_producer()
     producer.sharing = True
     serve(director, text("a"), status=401)
     serve(director, text("b"))
-    ((address, digests),) = producer.take_updates()
     other, its_producer = with_producer()
-    its_producer.apply_updates([[address, digests]], other.pool.by_address)
+    its_producer.apply_updates(producer.take_updates(), other.pool.by_address)
     assert (held(other, text("a")), held(other, text("b"))) == ([0], [1])
 
 
