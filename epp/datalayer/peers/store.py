@@ -68,8 +68,13 @@ class Store:
     async def read(self, after: Mapping[str, bytes], wait: bool) -> list[Entry]:
         """Some of the entries that follow these ids. With `wait`, it waits a moment if there are none."""
         block = _BLOCK_MILLISECONDS if wait else None
-        async with asyncio.timeout(TIMEOUT_SECONDS):
-            streams = await self._client.xread(dict(after), count=_ENTRIES_PER_READ, block=block)
+        try:
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                streams = await self._client.xread(dict(after), count=_ENTRIES_PER_READ, block=block)
+        except Exception:
+            # A demoted primary cuts off its readers. The next read must not pick up a spare connection to it.
+            await self._client.connection_pool.disconnect(inuse_connections=False)
+            raise
         return [Entry(key.decode(), id, fields.get(b"m", b"")) for key, entries in streams for id, fields in entries]
 
     async def last_id(self, key: str) -> bytes:

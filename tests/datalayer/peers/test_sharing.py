@@ -390,3 +390,26 @@ async def test_sharing_moves_to_the_new_primary_after_a_failover(server, start, 
             first.say("hello")
             await eventually(lambda: "hello" in second.notes.heard and first.sharing.connected)
             assert promoted.client().xlen(NOTES)
+
+
+async def test_a_reader_that_was_cut_off_does_not_go_back_to_the_old_primary(server, tmp_path):
+    with Valkey(tmp_path) as promoted:
+        async with Relay(server.port) as service:
+            reader, cursors = Store(f"valkey://127.0.0.1:{service.port}"), {NOTES: store.BEGINNING}
+
+            def read_on_two_connections():
+                return asyncio.gather(reader.read(cursors, wait=False), reader.read(cursors, wait=False))
+
+            async def listen():
+                while True:
+                    await reader.read(cursors, wait=True)
+
+            assert await read_on_two_connections() == [[], []]
+            listening, service._target = asyncio.create_task(listen()), promoted.port
+            await eventually(lambda: server.client().info()["blocked_clients"])
+            server.client().replicaof("127.0.0.1", free_port())
+            await eventually(listening.done)
+            assert "UNBLOCKED" in str(listening.exception())
+            promoted.client().xadd(NOTES, {"m": b"hello"})
+            assert all(await read_on_two_connections())
+            await reader.close()
