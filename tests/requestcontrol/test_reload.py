@@ -186,7 +186,7 @@ def test_peers_hear_of_a_prompt_that_was_answered_after_a_reload():
     reload(director, config({"type": "prefix-cache-scorer"}))
     finish(director, still_open)
     updates = director.context.require(PrefixIndex).take_updates()
-    assert [address for address, _ in updates] == [director.pool.endpoints[0].address]
+    assert [address for address, _ in updates] == [director.pool.endpoints[0].address] * 3, "placed, accepted, ended"
 
 
 def traffic(director, count=200):
