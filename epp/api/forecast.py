@@ -39,6 +39,8 @@ class Speed:
     """The most requests that it runs at once, where that has been seen to hold up a queue."""
     stall_share: float = 1.0
     """The share of a prefill's time for which the other requests stand still."""
+    decoding_request_seconds: float = 0.0
+    """For each request that is decoding, whatever its context."""
 
 
 class Forecaster(Plugin):

@@ -63,6 +63,7 @@ def _engine(speed: Speed) -> str:
         "prefillToken": f"{1e6 * speed.prefill_token_seconds:.4f}us",
         "attention": f"{1e9 * speed.attention_pair_seconds:.4f}ns",
         "contextToken": f"{1e9 * speed.context_token_seconds:.4f}ns",
+        "decodingRequest": f"{1e6 * speed.decoding_request_seconds:.4f}us",
         "kvTokens": speed.kv_tokens or guess,
         "slots": speed.slots,
         "prefillStalls": "false" if speed.stall_share < 0.5 else None,

@@ -21,18 +21,22 @@ from epp.plugins.policy.leases import Leases
 from epp.plugins.policy.ledger import context_weight
 from epp.plugins.policy.model import UsesFleetModel, has_prompt
 from epp.plugins.policy.slack import AnswerLengths, harm
+from epp.plugins.policy.slots import SlotQueue
 from epp.plugins.targets import targets_of
 
 MISS_SECONDS = 60.0
 """What one request that misses its SLO counts for, beside the default policy's cost."""
-TOLERATED_HARM = 0.2
+TOLERATED_HARM = 0.1
 LONGEST_SLO_HOLD = 5.0
 """Seconds. Running requests have gained what slack they can by then."""
 LAST_CHANCE_HARM = 0.5
 LAST_CHANCE_SECONDS = 0.5
 FORECAST_MARGIN = 1.1
-PREFILL_DELAY = 10.0
-"""When refusing, a request queues as if it had come this many times its prefill later, so the costliest are refused."""
+PREFILL_DELAY = 50.0
+"""A request with a deadline queues as if it had come this many times its prefill later. So if some must be late or
+refused, they are the costliest, and the fewest."""
+SPILL_WAIT = 0.25
+"""Of its patience: how much longer a request that outwaited it may wait on a pod, to spare the other pods' caches."""
 
 _LEAST_SAMPLES = 5
 _SATURATION_SECONDS = 1.0
@@ -83,7 +87,7 @@ class AdaptiveAdmission(
         super().setup()
         if self.params.ttft_per_token and not self.params.ttft:
             raise ValueError("ttftPerToken needs ttft, the limit for short prompts")
-        self._fleet, self._leases = self.model.fleet, Leases(self.model)
+        self._fleet, self._leases, self._slots = self.model.fleet, Leases(self.model), SlotQueue()
         self._state = self.context.keep((self.type_name, self.name), _State)
         self._saturation = (-math.inf, 0.0)
         self._held: epp.Slot[tuple[float, str]] = epp.Slot()
@@ -94,6 +98,7 @@ class AdaptiveAdmission(
         if request.stage is not Stage.SERVE or not has_prompt(request) or self._fleet.speeds.samples < _LEAST_SAMPLES:
             return endpoints
         now = self.context.now()
+        self._wait_for_a_slot(request, endpoints, now)
         if (held := self._held.get(request)) is not None and now < held[0] - 1e-6:
             raise NotNow(held[1], retry_in=held[0] - now)
         try:
@@ -101,6 +106,16 @@ class AdaptiveAdmission(
         except NotNow as hold:
             self._held[request] = (now + min(_RECHECK_SECONDS, hold.retry_in or 0.0), hold.message)
             raise
+
+    def _wait_for_a_slot(self, request: epp.Request, endpoints: Sequence[epp.Endpoint], now: float) -> None:
+        """Asked at every change to the pool, unlike the rest, since a free slot goes to whoever asks first."""
+        params, ttft, waited = self.params, self._limits(request)[0], now - request.received_at
+        if ttft == math.inf or waited >= params.patience:
+            return
+        in_time = ttft - waited - LAST_CHANCE_SECONDS > FORECAST_MARGIN * self.model.least_prefill_seconds(request)
+        if not self._slots.may_go(request, self._fleet.ledgers_of(endpoints), in_time, now):
+            time_left = ttft - waited if params.refuse else math.inf
+            raise self._hold(request, params.patience - waited, time_left, "every slot is in use")
 
     def _admit(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> Sequence[epp.Endpoint]:
         params, (ttft, tpot) = self.params, self._limits(request)
@@ -110,14 +125,12 @@ class AdaptiveAdmission(
         listed = self.model.shortlisted(request, endpoints)
         if all(endpoint.metrics is None for endpoint in listed):
             return endpoints
-        if patience_left > 0:
-            roomy = self._leases.with_room(request, listed)
-            if not roomy:
-                raise self._hold(
-                    request, patience_left, ttft - waited if refuses else math.inf, "every cache is in use"
-                )
-            if len(roomy) < len(listed):
-                endpoints = listed = roomy
+        roomy = self._leases.with_room(request, listed)
+        if not roomy and patience_left > 0:
+            raise self._hold(request, patience_left, ttft - waited if refuses else math.inf, "every cache is in use")
+        roomy = roomy or self._leases.to_spill_on(request, listed, SPILL_WAIT * params.patience)
+        if len(roomy) < len(listed):
+            endpoints = listed = roomy
         if ttft == tpot == math.inf and not self._state.limited:
             return endpoints
 
@@ -138,7 +151,7 @@ class AdaptiveAdmission(
         return self._saturation[1]
 
     def sort_key(self, item: QueuedRequest) -> float:
-        if not (self.params.refuse and has_prompt(item.request)):
+        if not has_prompt(item.request) or (self._limits(item.request)[0] == math.inf and not self.params.refuse):
             return item.enqueued_at
         return item.enqueued_at + PREFILL_DELAY * self.model.least_prefill_seconds(item.request)
 
@@ -185,7 +198,8 @@ class AdaptiveAdmission(
         uncached = self.model.uncached_tokens(request, endpoints)
         # Half of the fleet's usual prefill is expected still to come, since admission itself keeps the rest away.
         stretch = 1 / (1 - fleet.traffic.prefill_share(now) / 2)
-        context_steps = fleet.speeds.prices.context_tokens * context_weight(prompt, fleet.traffic.output_tokens)
+        prices = fleet.speeds.prices
+        added = prices.decoding_requests + prices.context_tokens * context_weight(prompt, fleet.traffic.output_tokens)
         best = None
         for position in sorted(range(len(endpoints)), key=costs.total):
             cost, first_token = costs.total(position), costs.forecast(position).first_token_seconds
@@ -196,7 +210,7 @@ class AdaptiveAdmission(
                 continue
             ledger = fleet.ledgers[endpoints[position]]
             step, per_token = ledger.timings(now)
-            paces = step * stretch, (step + context_steps * fleet.speeds.slowness(ledger.endpoint, now)) * stretch
+            paces = step * stretch, (step + added * fleet.speeds.slowness(ledger.endpoint, now)) * stretch
             cost += MISS_SECONDS * (late or paces[1] > tpot)
             stall = fleet.speeds.prefill_work(uncached[position], prompt) * per_token * fleet.traffic.local_prefill
             enough = math.inf if best is None else (best.cost - cost) / MISS_SECONDS

@@ -4,15 +4,16 @@
 
     wait     = (the prefill ahead of it + any wait for a slot) * W * long
     prefill  = P(new) * (1 + stall * n) + P(least) * W
-    decode   = answer * (0.7 * step + context price * (2 * context there + n * its own context))
-    overflow = 20 * token price * the tokens that would not fit in the KV cache
+    decode   = answer * (0.7 * step + 3 * D(the n requests there) + n * D(this request))
+    overflow = 8 * token price * the tokens that would not fit in the KV cache
     eviction = (P(new) - P(least)) * (2 * kv * n + 4 * L * chance(0))
                + 2 * L * token price * the sum, over the tokens that it would evict, of chance(their age)
 
 `n` is the endpoint's load. `new` is the tokens that it would prefill, `least` the fewest that any endpoint would, and
-`P` the seconds that those take. `stall` is the share of a prefill for which other requests stand still, and
-`chance(age)` that of idle tokens which are asked for again. `kv` is the fleet's mean KV use. With `m` its mean load
-times `stall`, `W` is 1 + 0.4 * m and `L` is 1 + m. `long` is `least` over a usual prefill, from 1 to 4.
+`P` the seconds that those take. `D` is what requests add to a step: a price for each, and one for each token of their
+context. `stall` is the share of a prefill for which other requests stand still, and `chance(age)` that of idle tokens
+which are asked for again. `kv` is the fleet's mean KV use. With `m` its mean load times `stall`, `W` is 1 + 0.3 * m
+and `L` is 1 + m. `long` is `least` over a usual prefill, from 1 to 4.
 
 Two things adjust it. Where prefill pods take a share of the work, `prefill` is only the rest. And on an endpoint with
 unused cache, `new` is let off as many tokens as were lately lost to eviction, or would be on the best holder.
@@ -25,24 +26,24 @@ from epp.experimental import Costs
 from epp.plugins.policy.fleet import Fleet
 from epp.plugins.policy.ledger import Ledger, context_weight
 
-WAIT_WEIGHT = 0.4
+WAIT_WEIGHT = 0.3
 """A second before the first token counts as one, plus this for each request on an average endpoint. A stall counts
 once for each request stalled, and would otherwise outweigh any wait, at the cost of the tail."""
 LONG_PROMPT_WEIGHT = 4.0
 """Long prompts make the tail, so a wait also counts in proportion to the prefill after it, up to this many times."""
 MISS_WEIGHT = 2.0
 """In a full fleet, a second copy of a prefix pushes out others, so its stall is paid this many more times."""
-CONTEXT_WEIGHT = 2.0
+CONTEXT_WEIGHT = 3.0
 """A slower step also keeps a request on the endpoint through more of the prefills to come."""
 STEP_WEIGHT = 0.7
 """A faster endpoint draws more prefills, which take back part of what its shorter steps save."""
-OVERFLOW_WEIGHT = 20.0
+OVERFLOW_WEIGHT = 8.0
 """A token that does not fit in the KV cache stops the whole queue. It counts as this many prefilled."""
 COPY_WEIGHT = 4.0
 """A session that moves leaves a dead copy behind, which takes the room of live ones until it ages out."""
 EVICTION_WEIGHT = 2.0
 """An evicted token that is wanted again is prefilled again, and then evicts another."""
-QUEUE_WEIGHT = 0.3
+QUEUE_WEIGHT = 0.1
 """A prefill pod with a long queue will stay busy, so a prefill there also delays this share as many later requests."""
 
 _SERVING_PARTS = ("wait", "prefill", "decode", "overflow", "eviction")
@@ -68,9 +69,9 @@ def _serving_rows(
 ) -> list[tuple[float, ...]]:
     speeds, traffic = fleet.speeds, fleet.traffic
     unusual, typical, step_price = speeds.unusual(now), speeds.typical, speeds.prices.steps
-    token_price, context_price, attention, stall = speeds.parameters
+    token_price, context_price, attention, stall, request_price = speeds.parameters
     mean_load, mean_kv_usage = fleet.mean_use(ledgers)
-    own_context = float(context_weight(prompt, output))
+    own_share = request_price + context_price * context_weight(prompt, output)
     least = min(uncached)
     least_seconds = speeds.prefill_work(least, prompt) * token_price
     local, stretch = traffic.local_prefill, 1 / (1 - traffic.prefill_share(now))
@@ -96,7 +97,8 @@ def _serving_rows(
         context = float(ledger.context_tokens)
         if (unseen := load - len(ledger.bookings)) > 0.0:  # Requests that went round us, or have no prompt.
             context += unseen * usual_context
-        step = slowness * (step_price + context_price * context)
+        batch = context_price * context + request_price * load
+        step = slowness * (step_price + batch)
         ahead = ledger.free_at - now if ledger.free_at > now else 0.0
         if load + 1.0 > ledger.slots:
             ahead += ledger.slot_wait(load, step)
@@ -113,15 +115,14 @@ def _serving_rows(
 
         wait = ahead * wait_weight
         prefill = slowness * ((least_seconds + extra) * local * (1.0 + stall * load) + unavoidable)
-        decode = STEP_WEIGHT * step_price + context_price * (CONTEXT_WEIGHT * context + load * own_context)
-        decode *= slowness * output
+        decode = slowness * output * (STEP_WEIGHT * step_price + CONTEXT_WEIGHT * batch + load * own_share)
         overflow = OVERFLOW_WEIGHT * excess * token_price * slowness if excess > 0.0 else 0.0
         eviction = slowness * extra * (miss_weight * load + copy_weight)
         if evicts and copy_weight:
             eviction += evicted_price * order.expected_loss(needed, chances, now)
 
         first_token = (ahead if ahead > 1.5 * step else 1.5 * step) + seconds * slowness
-        token = (step + slowness * context_price * own_context) * stretch
+        token = (step + slowness * own_share) * stretch
         total = wait + prefill + decode + overflow + eviction
         rows.append((total, wait, prefill, decode, overflow, eviction, first_token, token))
     return rows

@@ -49,6 +49,7 @@ class Fleet:
             kv_tokens=int(ledger.kv_capacity) if ledger.kv_capacity < math.inf else None,
             slots=int(ledger.slots) if ledger.slots < math.inf else None,
             stall_share=speeds.parameters.stall,
+            decoding_request_seconds=slowness * prices.decoding_requests,
         )
 
     def learn_from_response(
@@ -64,14 +65,15 @@ class Fleet:
         scale = running / len(ledger.bookings)  # Requests that we cannot see are taken to be like ours.
         stalling = (ledger.prefill_booked - booking.position) * max(1.0, scale)
         context = (booking.context_at_start + ledger.context_tokens) / 2 * scale
+        requests = (min(ledger.slots, booking.requests_at_start) + running) / 2
         if not streamed:
             if not booking.queued:
-                work = Work(output, prefill, output * context, pairs, stalling)
+                work = Work(output, prefill, output * context, pairs, stalling, output * requests)
                 self.speeds.observe(endpoint, work, now - response.routed_at, now)
             return
         if not booking.queued:
-            work = Work(1.5, prefill, 1.5 * booking.context_at_start * scale, pairs)
+            work = Work(1.5, prefill, 1.5 * booking.context_at_start * scale, pairs, 0, 1.5 * booking.requests_at_start)
             self.speeds.observe(endpoint, work, booking.first_token_at - response.routed_at, now)
         if output > 1:
-            work = Work(output - 1, 0, (output - 1) * context, 0, stalling)
+            work = Work(output - 1, 0, (output - 1) * context, 0, stalling, (output - 1) * requests)
             self.speeds.observe(endpoint, work, now - booking.first_token_at, now)

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 
 import epp
+from epp.experimental import Stage
 from epp.plugins.policy.ledger import Ledger
 from epp.plugins.policy.model import FleetModel
 
 USABLE_SHARE = 0.85
 """The rest of a cache is left for the sessions on it to grow into."""
-WARM_SHARE = 0.5
+WARM_SHARE = 0.6
 
 
 class Leases:
@@ -19,21 +21,39 @@ class Leases:
         self._model, self._fleet, self._now = model, model.fleet, model.context.now
 
     def with_room(self, request: epp.Request, endpoints: Sequence[epp.Endpoint]) -> Sequence[epp.Endpoint]:
-        """Those that the request may go to. A warm one may go anywhere, since holding it would only let it cool."""
+        """Those that have room for the request, and those where it is warm, since holding it would let it cool."""
         ledgers, uncached = self._fleet.ledgers_of(endpoints), self._model.uncached_tokens(request, endpoints)
-        for ledger, tokens in zip(ledgers, uncached, strict=True):
-            # A prompt that had to queue for KV space would be evicted while it waited.
-            if tokens <= (1 - WARM_SHARE) * request.prompt_tokens and self._could_run(request, ledger):
-                return endpoints
         if not (lease := self._seconds(min([ledger.kv_capacity for ledger in ledgers]))):
             return endpoints
         output, expired_at = self._fleet.traffic.expected_output(request), self._now() - lease
         roomy = []
         for ledger, tokens in zip(ledgers, uncached, strict=True):
             room = max(0.0, USABLE_SHARE * ledger.kv_capacity - tokens - output)
-            if ledger.kv_capacity == math.inf or self._leased_tokens(ledger, expired_at, room) <= room:
+            if (
+                ledger.kv_capacity == math.inf
+                or self._is_warm(request, ledger, tokens)
+                or self._leased_tokens(ledger, expired_at, room) <= room
+            ):
                 roomy.append(ledger.endpoint)
         return roomy
+
+    def to_spill_on(
+        self, request: epp.Request, endpoints: Sequence[epp.Endpoint], extra_wait: float
+    ) -> Sequence[epp.Endpoint]:
+        """For a request that must go although no cache has room, and so will break leases.
+
+        Spread evenly, such requests would make every cache thrash. So they fill a few pods, in an order that all
+        replicas agree on, for as long as that costs each no more than `extra_wait` seconds.
+        """
+        costs = self._model.costs(request, endpoints, Stage.SERVE)
+        first_tokens = [costs.forecast(position).first_token_seconds for position in range(len(endpoints))]
+        latest = min(first_tokens) + extra_wait
+        able = [
+            ledger.endpoint
+            for position, ledger in enumerate(self._fleet.ledgers_of(endpoints))
+            if first_tokens[position] <= latest and not ledger.failures
+        ]
+        return (min(able, key=attrgetter("address")),) if able else endpoints
 
     def share_in_use(self, ledger: Ledger) -> float:
         """How much of an endpoint's usable cache is leased, or wanted by requests that are queued there."""
@@ -42,9 +62,13 @@ class Leases:
         leased = self._leased_tokens(ledger, self._now() - self._seconds(ledger.kv_capacity), 0)
         return max(leased, ledger.kv_tokens) / (USABLE_SHARE * ledger.kv_capacity)
 
-    def _could_run(self, request: epp.Request, ledger: Ledger) -> bool:
+    def _is_warm(self, request: epp.Request, ledger: Ledger, uncached: int) -> bool:
+        prompt = request.prompt_tokens
+        if uncached > (1 - WARM_SHARE) * prompt:
+            return False
+        # A prompt that had to queue for KV space would be evicted while it waited.
         running = self._model.mirrors.mirror(ledger.endpoint).running
-        return not running or running + request.prompt_tokens <= ledger.kv_capacity
+        return not running or running + prompt <= ledger.kv_capacity
 
     def _seconds(self, capacity: float) -> float:
         speeds, prompt = self._fleet.speeds, self._fleet.traffic.prompt_tokens

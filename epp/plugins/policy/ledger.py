@@ -11,9 +11,9 @@ from epp.plugins.policy.meter import CounterMeter, requests_on
 from epp.plugins.policy.speeds import StepModel, attention_pairs
 from epp.plugins.policy.traffic import Traffic
 
-_REQUEST_OVERHEAD_TOKENS = 500
 _REMEMBERED_BOOKINGS = 256
 _KV_BOUND = 0.8
+_WHILE_PREFILLING = 0.3
 _LONGEST_QUEUE = 1e6
 _MOST_FAILURES = 256
 _FAILURE_STAYS = 2.0
@@ -21,8 +21,8 @@ _FAILURE_STAYS = 2.0
 
 
 def context_weight(prompt_tokens: float, output_tokens: float) -> int:
-    """What a request adds to each step, in tokens of context, on average over its answer. Even a tiny one adds some."""
-    return int(prompt_tokens + output_tokens / 2) + _REQUEST_OVERHEAD_TOKENS
+    """A request's tokens of context, on average over its answer."""
+    return int(prompt_tokens + output_tokens / 2)
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -41,6 +41,7 @@ class Booking:
     position: float
     """The ledger's `prefill_booked`, with this request."""
     context_at_start: int
+    requests_at_start: int
     queued: bool
     """Whether it had to wait for its prefill to start."""
     forecast: Forecast
@@ -80,7 +81,7 @@ class Ledger:
         self._before_first_token: deque[Booking] = deque()
         self._prefill_done = self._steps = self._steps_at_scrape = self._failed_at = self._most_running = 0.0
         self._prefill_ends_at = self._queue_ends_at = self._advanced_at = -math.inf
-        self._times_full = 0
+        self._times_full = 0.0
         self._released_since_full = True
         self._reported_idle = False
         self.read_metrics()
@@ -97,7 +98,9 @@ class Ledger:
     def timings(self, now: float) -> tuple[float, float]:
         """Seconds for a step that only decodes, and for which each token of prefill work holds up the others."""
         slowness, prices = self._speeds.slowness(self.endpoint, now), self._speeds.prices
-        step = prices.steps + prices.context_tokens * self.context_tokens
+        step = (
+            prices.steps + prices.context_tokens * self.context_tokens + prices.decoding_requests * len(self.bookings)
+        )
         return slowness * step, slowness * prices.stalling_tokens
 
     def steps(self, now: float) -> float:
@@ -142,6 +145,7 @@ class Ledger:
             kv_tokens=kv_tokens,
             position=self.prefill_booked,
             context_at_start=self.context_tokens,
+            requests_at_start=len(self.bookings) + 1,
             queued=queued,
             forecast=Forecast(first_token_at - now, token_seconds),
             first_token_at=first_token_at,
@@ -234,14 +238,17 @@ class Ledger:
     def _read_slots(self, metrics: epp.ServerMetrics, at: float) -> None:
         """A queue that neither prefill nor memory explains means that the server is out of slots.
 
-        That is remembered once it has recurred at the most that the server was ever seen to run.
+        That is remembered once it has recurred at the most that the server was ever seen to run. A busy server is
+        hardly ever without a prefill, so a queue at that very number counts even then, but for less.
         """
         running = max(0.0, metrics.running or 0)
         if running > self._most_running:
             self._most_running, self._times_full, self._released_since_full = running, 0, True
-        full = running >= 1 and (metrics.waiting or 0) > 0 and self.kv_usage < _KV_BOUND and self._prefill_ends_at < at
-        if full and running == self._most_running and self._released_since_full:
-            self._times_full, self._released_since_full = self._times_full + 1, False
+        queues = running >= 1 and (metrics.waiting or 0) > 0 and self.kv_usage < _KV_BOUND
+        full = queues and self._prefill_ends_at < at
+        if queues and running == self._most_running and self._released_since_full:
+            self._times_full += 1 if full else _WHILE_PREFILLING
+            self._released_since_full = False
         self.slots = running if full else self._most_running if self._times_full > 1 else math.inf
 
     def _count_queue(self, waiting: float, at: float) -> None:

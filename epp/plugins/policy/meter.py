@@ -77,7 +77,7 @@ class CounterMeter:
         fetches = self._prompts_since_fetch < _FETCH_MEMORY_PROMPTS
         computed = self._prefill_tokens / ours if fetches else max(0.0, computed)
         depth = self._attention_pairs / self._prefill_tokens if self._prefill_tokens else 0.0
-        work = Work(steps, computed, output * self._context / self._requests, computed * depth)
+        work = Work(steps, computed, output * self._context / self._requests, computed * depth, 0.0, output)
         # A request that began or ended in the span, but not both, gave it about half an answer.
         answers = self._prompts / ours - (requests_on(closed) - requests_on(opened)) / 2
         return Measurement(work, self._busy, output, max(0.0, answers))

@@ -33,6 +33,8 @@ class Work(NamedTuple):
     """Each prefilled token, with each token before it."""
     stalling_tokens: float = 0.0
     """Tokens prefilled for other requests while this one was decoding."""
+    decoding_requests: float = 0.0
+    """Summed over the steps."""
 
     def cost(self, prices: "Work") -> float:
         total: float = sum(map(mul, self, prices))
@@ -139,13 +141,15 @@ class _Parameters(NamedTuple):
     """An attention pair's price, over a prefilled token's."""
     stall: float
     """The share of a prefill's time for which it holds up the endpoint's other requests."""
+    request: float
+    """What each decoding request adds to a step, whatever its context."""
 
 
 _STEP_SECONDS = 15e-3
-_PRIOR = _Parameters(prefill=60e-6, context=40e-9, attention=5e-6, stall=1.0)
+_PRIOR = _Parameters(prefill=60e-6, context=40e-9, attention=5e-6, stall=1.0, request=50e-6)
 """A mid-sized model on a data-centre GPU, in seconds. It serves until the first measurements."""
 _LEAST = _Parameters(*(value / 1000 for value in _PRIOR))
-_MOST = _Parameters(_PRIOR.prefill * 1000, _PRIOR.context * 1000, attention=1e-3, stall=1.0)
+_MOST = _Parameters(*(value * 1000 for value in _PRIOR))._replace(attention=1e-3, stall=1.0)
 _PRIOR_VARIANCE = 1.0
 _DRIFT = 1e-4
 
@@ -173,11 +177,11 @@ class StepModel(SpeedEstimates):
         prices, covariance = self.prices, self._covariance
         cost, usual_cost = work.cost(prices), usual_work.cost(prices)
         # How much more of this work than usual is of each kind.
-        _, prefill, context, attention, stall = [
+        _, prefill, context, attention, stall, request = [
             price * (amount / cost - usual / usual_cost)
             for price, amount, usual in zip(prices, work, usual_work, strict=True)
         ]
-        slopes = _Parameters(prefill + attention + stall, context, attention, stall)
+        slopes = _Parameters(prefill + attention + stall, context, attention, stall, request)
         gains = [sum(map(mul, row, slopes)) for row in covariance]
         spread = sum(map(mul, gains, slopes)) + max(self._noise, _LEAST_NOISE)
         values = []
@@ -191,5 +195,5 @@ class StepModel(SpeedEstimates):
 
 
 def _prices(parameters: _Parameters) -> Work:
-    prefill, context, attention, stall = parameters
-    return Work(_STEP_SECONDS, prefill, context, prefill * attention, prefill * stall)
+    prefill, context, attention, stall, request = parameters
+    return Work(_STEP_SECONDS, prefill, context, prefill * attention, prefill * stall, request)

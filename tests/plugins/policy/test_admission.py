@@ -36,20 +36,21 @@ def admitting(parameters="{}", pods=1, learned=True):
     return rig
 
 
-def with_sessions(parameters="{}", learned=True):
-    rig = admitting(parameters, learned=False)
+def with_sessions(parameters="{}", learned=True, pods=1):
+    rig = admitting(parameters, pods, learned=False)
     for _ in range(10):
         for session in SESSIONS:
-            rig.answer(rig.send(completion(40, session)))
+            for number, pod in enumerate(rig.pods):
+                rig.answer(rig.send(completion(40, "again " * number + session), pod))
             rig.now += 0.7
     if learned:
         rig.learn()
     return rig
 
 
-def planned_again(rig, request, after):
+def planned_again(rig, request, after, priority=0):
     parsed = make_request(request["body"], headers=request.get("headers"))
-    parsed.received_at = rig.now - after
+    parsed.received_at, parsed.priority = rig.now - after, priority
     return rig.plugin(AdaptiveAdmission).filter(parsed, rig.pods)
 
 
@@ -62,6 +63,43 @@ def test_a_cold_request_is_held_until_its_patience_ends_or_a_lease_does():
     assert planned_again(rig, completion(20_000, SESSIONS[0]), after=0), "it is warm"
     rig.now += 3
     assert planned_again(rig, completion(20_000), after=0)
+
+
+def test_a_warm_request_does_not_move_to_a_cache_with_no_room():
+    rig = with_sessions(pods=2)
+    assert list(planned_again(rig, completion(400, "again " + SESSIONS[0]), after=0)) == [rig.pods[1]]
+
+
+def test_requests_that_outwait_their_patience_fill_one_pod_before_they_break_anothers_leases():
+    rig = with_sessions(pods=3)
+    first, second, third = sorted(rig.pods, key=lambda pod: pod.address)
+    ledgers = rig.model.fleet.ledgers
+    for backlog, expected in ((4.5, first), (5.5, second)):
+        ledgers[first].free_at = rig.now + backlog
+        assert list(planned_again(rig, completion(20_000), after=20)) == [expected]
+    ledgers[second].saw_failure(rig.now)
+    assert list(planned_again(rig, completion(20_000), after=20)) == [third]
+
+
+def test_with_a_deadline_a_request_waits_here_for_a_slot_and_gives_way_once_it_is_late():
+    rig = admitting("{ttft: 5s}")
+    rig.scrape(rig.pods[0], kv(0.1, running=4, waiting=1))
+    with pytest.raises(NotNow, match="slot"):
+        planned_again(rig, completion(), after=0)
+    assert planned_again(rig, completion(), after=20)
+    rig.scrape(rig.pods[0], kv(0.1, running=4))
+    assert planned_again(rig, completion(), after=1)
+    with pytest.raises(NotNow, match="slot"):
+        planned_again(rig, completion(), after=6)
+    assert planned_again(rig, completion(), after=6, priority=1)
+    rig.now += 1.1
+    assert planned_again(rig, completion(), after=7)
+
+
+def test_with_no_deadline_a_request_queues_on_the_pod():
+    rig = admitting()
+    rig.scrape(rig.pods[0], kv(0.1, running=4, waiting=1))
+    assert planned_again(rig, completion(), after=0)
 
 
 def test_nothing_is_held_before_anything_is_learned_or_without_metrics():
@@ -130,13 +168,13 @@ def test_a_long_prompt_may_have_longer_and_headers_beat_the_config():
         planned_again(rig, completion(30_000) | {"headers": {"x-llm-d-slo-ttft-ms": "1000"}}, after=0)
 
 
-@pytest.mark.parametrize(("refuse", "long_goes_first"), [("false", True), ("true", False)])
-def test_when_refusing_short_prompts_go_first(refuse, long_goes_first):
+@pytest.mark.parametrize(("parameters", "long_goes_first"), [("", True), ("refuse: true", False), ("ttft: 9s", False)])
+def test_with_a_deadline_or_refusals_short_prompts_go_first(parameters, long_goes_first):
     class Item:
         def __init__(self, tokens, at):
             self.request, self.enqueued_at = make_request(completion(tokens)["body"]), at
 
-    key = admitting(f"{{refuse: {refuse}}}").plugin(AdaptiveAdmission).sort_key
+    key = admitting(f"{{{parameters}}}").plugin(AdaptiveAdmission).sort_key
     assert (key(Item(30_000, 0)) < key(Item(100, 3))) == long_goes_first
 
 

@@ -8,7 +8,7 @@ from epp.plugins.policy.reuse import AGES
 from epp.testing import make_endpoint, make_request
 from tests.harness.policy import SPLIT, Rig, completion, kv
 
-STEP, TOKEN, CONTEXT = 15e-3, 60e-6, 40e-9
+STEP, TOKEN, CONTEXT, REQUEST = 15e-3, 60e-6, 40e-9, 50e-6
 HISTORY = "sixteen bytes.. " * 1600
 """6,400 tokens."""
 
@@ -36,24 +36,24 @@ def rig():
 def test_the_parts_of_a_serving_cost(rig):
     rig.model.fleet.ledgers[rig.pods[1]].free_at = rig.now + 2
     costs = costs_of(rig, completion(12_000, HISTORY, max_tokens=100))
-    new, least, weight = prefill_seconds(18_400, 18_400), prefill_seconds(12_000, 18_400), 1 + 0.4 * 2.5
-    context_there, own_context = 5 * (4000 + 128 + 500), 18_400 + 50 + 500
+    new, least, weight = prefill_seconds(18_400, 18_400), prefill_seconds(12_000, 18_400), 1 + 0.3 * 2.5
+    those_there, its_own = 5 * (REQUEST + CONTEXT * (4000 + 128)), REQUEST + CONTEXT * (18_400 + 50)
     expected = {
         "wait": 2 * weight * 3,
         "prefill": new * (1 + 5) + least * weight,
-        "decode": 100 * (0.7 * STEP + CONTEXT * (2 * context_there + 5 * own_context)),
-        "overflow": 20 * TOKEN * (144_000 + 18_400 + 100 - 160_000),
+        "decode": 100 * (0.7 * STEP + 3 * those_there + 5 * its_own),
+        "overflow": 8 * TOKEN * (144_000 + 18_400 + 100 - 160_000),
         "eviction": (new - least) * 2 * 0.5 * 5,
     }
     assert costs.parts(1) == pytest.approx(expected)
     assert costs.total(1) == pytest.approx(sum(expected.values()))
     assert costs == [1, pytest.approx(costs.total(0) / costs.total(1))]
-    assert costs.forecast(1) == pytest.approx((2 + new, STEP + CONTEXT * (context_there + own_context)), rel=0.01)
+    assert costs.forecast(1) == pytest.approx((2 + new, STEP + those_there + its_own), rel=0.01)
 
 
 def test_a_long_prompts_wait_counts_at_most_four_times(rig):
     rig.model.fleet.ledgers[rig.pods[1]].free_at = rig.now + 1
-    assert costs_of(rig, completion(40_000)).parts(1)["wait"] == pytest.approx(2 * 4)
+    assert costs_of(rig, completion(40_000)).parts(1)["wait"] == pytest.approx((1 + 0.3 * 2.5) * 4)
 
 
 def test_a_prefill_that_stalls_nothing_costs_only_its_own_time(rig):
@@ -111,8 +111,8 @@ def test_the_parts_of_a_split(rig):
     fleet, (prefiller, decoder), seconds = rig.model.fleet, rig.pods, prefill_seconds(4000, 4000)
     fleet.ledgers[prefiller].free_at, fleet.ledgers[decoder].free_at = rig.now + 1 - STEP, rig.now + 2
     local, remote = split_costs(fleet, (decoder, 4000), ([prefiller], [4000]), 4000, 0.5, rig.now)
-    assert local == pytest.approx((2 + seconds) * (1 + 0.4 * 5) + seconds * (1 + 5))
-    assert remote == pytest.approx((1 + seconds * (1 + 0.3 / (4000 * TOKEN)) + 0.5) * (1 + 0.4 * 5))
+    assert local == pytest.approx((2 + seconds) * (1 + 0.3 * 5) + seconds * (1 + 5))
+    assert remote == pytest.approx((1 + seconds * (1 + 0.1 / (4000 * TOKEN)) + 0.5) * (1 + 0.3 * 5))
 
 
 @pytest.mark.parametrize("stall", [1, 0.2])
@@ -185,6 +185,6 @@ def test_a_prefill_pod_is_used_while_its_queue_costs_less_than_the_stall():
 
     rig.scrape(rig.pods[1], kv(0.1, running=10))
     assert not splits(40), "the transfer would take longer"
-    assert [splits(10_000) for _ in range(4)] == [True, True, False, True]
+    assert [splits(10_000) for _ in range(5)] == [True, True, True, False, True]
     rig.director.pool.replace(rig.pods[1:])
     assert not splits(10_000)

@@ -1,5 +1,6 @@
 """Each learned figure, from a simulated engine that is unlike the priors, through the real Director."""
 
+import json
 import math
 from dataclasses import replace
 from random import Random
@@ -24,10 +25,10 @@ SPEC = replace(ENGINES["linear"], step_seconds=6e-3, prefill_token_seconds=100e-
 
 @pytest.fixture
 def learn(monkeypatch):
-    def play(spec, gap=1.0, longest=4000, config=CONFIG, prefill_pods=0, **options):
+    def play(spec, gap=1.0, longest=4000, config=CONFIG, prefill_pods=0, requests=160, **options):
         fleet, random, at, arrivals = Fleet(), Random(0), 0.0, []
         monkeypatch.setattr(model, "Fleet", lambda: fleet)
-        for _ in range(160):
+        for _ in range(requests):
             arrivals.append(Arrival(at, random.randint(100, longest), random.randint(50, 150)))
             at += random.expovariate(1 / gap)
         scenario = Scenario(arrivals=arrivals, pods=[spec] * (1 + prefill_pods), prefill_pods=prefill_pods, **options)
@@ -52,6 +53,13 @@ def test_prices_capacity_and_answer_length_are_learned(learn, counts_steps, bodi
 def test_the_price_of_attention_is_learned(learn):
     _, speed = learn(replace(SPEC, attention_seconds=5e-9), gap=8, longest=30_000)
     assert speed.attention_pair_seconds == pytest.approx(5e-9, rel=0.4)
+
+
+@pytest.mark.parametrize(("counts_steps", "bodies"), [(True, False), (False, True)], ids=["counters", "responses"])
+def test_the_price_of_a_decoding_request_is_learned(learn, counts_steps, bodies):
+    spec = replace(SPEC, context_token_seconds=0, decoding_request_seconds=1e-3, counts_steps=counts_steps)
+    _, speed = learn(spec, gap=0.3, longest=1000, requests=600, response_bodies=bodies)
+    assert speed.decoding_request_seconds == pytest.approx(1e-3, rel=0.4)
 
 
 def test_slots_are_learned_and_that_prefill_stalls_nothing(learn):
@@ -105,7 +113,7 @@ def test_a_success_ends_the_count_of_failures():
 
 def test_capacity_is_learned_from_the_share_in_use_where_no_size_is_reported():
     rig = Rig(1)
-    rig.send(completion(9372))  # With half an answer and the overhead, 10,000 tokens.
+    rig.send(completion(9872))  # With half an answer, 10,000 tokens.
     rig.scrape(rig.pods[0], epp.ServerMetrics(running=1, waiting=0, kv_cache_usage=0.5))
     assert rig.model.fleet.ledgers[rig.pods[0]].kv_capacity == 20_000
 
@@ -138,6 +146,26 @@ def test_slots_are_remembered_once_a_queue_has_formed_twice_at_the_same_count():
             rig.scrape(rig.pods[0], kv(0.1, running=4, waiting=waiting))
             slots.append(rig.model.fleet.ledgers[rig.pods[0]].slots)
     assert slots == [4, math.inf, 4, 4]
+
+
+def test_slots_are_learned_more_slowly_on_a_server_that_is_always_prefilling():
+    rig, slots = Rig(1), []
+    for _ in range(4):
+        rig.answer(rig.send(completion()))
+        rig.send(completion(10_000))
+        rig.scrape(rig.pods[0], kv(0.1, running=4, waiting=2))
+        slots.append(rig.model.fleet.ledgers[rig.pods[0]].slots)
+    assert slots == [math.inf, math.inf, math.inf, 4]
+
+
+def test_the_time_that_a_request_is_held_is_not_taken_for_its_sessions_pause():
+    rig = Rig(1)
+    for _ in range(10):
+        exchange = rig.director.open({":method": "POST", ":path": "/v1/completions"})
+        rig.now += 100
+        rig.director.route(exchange, json.dumps(completion(4, "session " * 2000)["body"]).encode())
+        rig.answer(exchange)
+    assert rig.model.fleet.reuse.chances[0] > 0.7
 
 
 def test_old_reuse_fades():
