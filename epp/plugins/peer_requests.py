@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import epp
 
 REVIEW_SECONDS = 1.0
-MOST_UNCOUNTED = 64
+MOST_UNCOUNTED = 256
 """News of a request and its replica's count travel apart, so the two may disagree briefly, and by this many."""
 
 T = TypeVar("T")

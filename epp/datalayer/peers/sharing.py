@@ -14,7 +14,7 @@ from epp.api.diagnostics import SparseLog, describe_error
 from epp.api.experimental_roles import Shared
 from epp.datalayer.peers import messages
 from epp.datalayer.peers.load import PeerLoad
-from epp.datalayer.peers.store import BEGINNING, Entry, Store, order
+from epp.datalayer.peers.store import Entry, Store
 from epp.datalayer.peers.topic import Topic
 from epp.state.pool import Pool
 
@@ -139,18 +139,19 @@ class Sharing:
                 self._dropped["out",].add(topic.collect(self._name))
             except Exception as error:
                 self._drop("out", topic.key, error)
+            if not topic.plugin.replays and not self._working.get("write", True):
+                topic.sent()  # It would arrive as if it had all just happened.
         return [topic for topic in self._topics.values() if topic.outbox]
 
     async def _listen(self) -> None:
         counts_cursor = await self._store.last_id(self._counts_key)  # Old counts may be those of the dead.
         for topic in self._topics.values():
-            last = await self._store.last_id(topic.key)
-            if not topic.plugin.replays:
-                topic.cursor = last
-            elif order(last) < order(topic.cursor):
-                topic.cursor = BEGINNING  # A new store, whose clock may be behind the old one's.
+            topic.resume(await self._store.last_id(topic.key))
         while True:
-            cursors = {self._counts_key: counts_cursor} | {key: topic.cursor for key, topic in self._topics.items()}
+            cursors = {self._counts_key: counts_cursor}
+            for topic in self._topics.values():
+                # Only a plugin that a reload has added has no cursor yet.
+                cursors[topic.key] = topic.cursor or topic.resume(await self._store.last_id(topic.key))
             entries = await self._store.read(cursors, wait=self._working.get("read", False))
             self._worked("read")
             for entry in entries:

@@ -8,7 +8,7 @@ import msgspec
 
 from epp.api.experimental_roles import Shared
 from epp.datalayer.peers import messages
-from epp.datalayer.peers.store import BEGINNING
+from epp.datalayer.peers.store import BEGINNING, order
 
 HISTORY_BYTES = 16 << 20
 HISTORY_MESSAGES = 50_000
@@ -24,8 +24,8 @@ class Topic:
     def __init__(self, plugin: Shared, key: str) -> None:
         self.plugin = plugin
         self.key = key
-        self.cursor = BEGINNING
-        """A new replica reads all the history that there is."""
+        self.cursor: bytes | None = None
+        """The last entry that was read, once the reader has found where to start."""
         self.keep = HISTORY_MESSAGES if plugin.replays else LIVE_MESSAGES
         """The store trims by count, so this is the count that holds the history to its size."""
         self.outbox: deque[bytes] = deque()
@@ -47,6 +47,14 @@ class Topic:
             self._outbox_bytes -= len(self.outbox.popleft())
             dropped += 1
         return dropped
+
+    def resume(self, last_id: bytes) -> bytes:
+        """Finds where to read from, given the stream's last entry. A new replica reads all the history there is."""
+        if not self.plugin.replays:
+            self.cursor = last_id
+        elif self.cursor is None or order(last_id) < order(self.cursor):  # A new store's clock may be behind.
+            self.cursor = BEGINNING
+        return self.cursor
 
     def sent(self) -> None:
         self.outbox.clear()

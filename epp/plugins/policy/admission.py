@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import epp
@@ -51,13 +50,6 @@ class _Choice(NamedTuple):
     first_token_seconds: float
 
 
-@dataclass(slots=True)
-class _State:
-    lengths: AnswerLengths = field(default_factory=AnswerLengths)
-    limited: int = 0
-    """Requests in flight that have a limit on their time per token."""
-
-
 class AdaptiveAdmission(
     UsesFleetModel, epp.Filter, SaturationDetector, OrderingPolicy, Bookkeeper, epp.ResponseComplete
 ):
@@ -87,8 +79,8 @@ class AdaptiveAdmission(
         super().setup()
         if self.params.ttft_per_token and not self.params.ttft:
             raise ValueError("ttftPerToken needs ttft, the limit for short prompts")
-        self._fleet, self._leases, self._slots = self.model.fleet, Leases(self.model), SlotQueue()
-        self._state = self.context.keep((self.type_name, self.name), _State)
+        self._fleet, self._leases, self._slots = self.model.fleet, Leases(self.model), SlotQueue(self.model.fleet)
+        self._lengths = self.context.keep((self.type_name, self.name), AnswerLengths)
         self._saturation = (-math.inf, 0.0)
         self._held: epp.Slot[tuple[float, str]] = epp.Slot()
         about = "The share of the fleet that is spare: 1 is idle, 0 is full, and below 0 demand exceeds the fleet."
@@ -110,10 +102,8 @@ class AdaptiveAdmission(
     def _wait_for_a_slot(self, request: epp.Request, endpoints: Sequence[epp.Endpoint], now: float) -> None:
         """Asked at every change to the pool, unlike the rest, since a free slot goes to whoever asks first."""
         params, ttft, waited = self.params, self._limits(request)[0], now - request.received_at
-        if ttft == math.inf or waited >= params.patience:
-            return
-        in_time = ttft - waited - LAST_CHANCE_SECONDS > FORECAST_MARGIN * self.model.least_prefill_seconds(request)
-        if not self._slots.may_go(request, self._fleet.ledgers_of(endpoints), in_time, now):
+        slack = ttft - waited - LAST_CHANCE_SECONDS - FORECAST_MARGIN * self.model.least_prefill_seconds(request)
+        if waited < params.patience and not self._slots.may_go(request, endpoints, slack, now):
             time_left = ttft - waited if params.refuse else math.inf
             raise self._hold(request, params.patience - waited, time_left, "every slot is in use")
 
@@ -128,10 +118,10 @@ class AdaptiveAdmission(
         roomy = self._leases.with_room(request, listed)
         if not roomy and patience_left > 0:
             raise self._hold(request, patience_left, ttft - waited if refuses else math.inf, "every cache is in use")
-        roomy = roomy or self._leases.to_spill_on(request, listed, SPILL_WAIT * params.patience)
+        roomy = roomy or self._leases.to_spill_on(request, endpoints, listed, SPILL_WAIT * params.patience)
         if len(roomy) < len(listed):
             endpoints = listed = roomy
-        if ttft == tpot == math.inf and not self._state.limited:
+        if ttft == tpot == math.inf and not any(ledger.limited for ledger in self._fleet.ledgers_of(listed)):
             return endpoints
 
         best = self._least_harmful(request, listed, ttft - waited, tpot, refuses)
@@ -156,24 +146,20 @@ class AdaptiveAdmission(
         return item.enqueued_at + PREFILL_DELAY * self.model.least_prefill_seconds(item.request)
 
     def on_placed(self, request: epp.Request, placement: Placement) -> None:
-        booking, tpot = self.model.bookings.get(placement), self._limits(request)[1]
-        if booking is not None and placement.stage is Stage.SERVE and tpot < math.inf:
-            booking.token_limit = tpot
-            self._state.limited += 1
+        if placement.stage is Stage.SERVE and (booking := self.model.bookings.get(placement)) is not None:
+            booking.ledger.limit(booking, self._limits(request)[1])
 
     def on_complete(self, request: epp.Request, response: epp.Response) -> None:
         booking = self.model.bookings.get(request)
         if booking is None or response.outcome is not Outcome.SUCCEEDED or not request.generates_text:
             return
         if response.usage is not None and response.usage.output_tokens:
-            self._state.lengths.add(response.usage.output_tokens)
+            self._lengths.add(response.usage.output_tokens)
         elif booking.first_step is not None:
-            self._state.lengths.add(1 + booking.ledger.steps(self.context.now()) - booking.first_step)
+            self._lengths.add(1 + booking.ledger.steps(self.context.now()) - booking.first_step)
 
     def on_released(self, request: epp.Request, placement: Placement, why: Outcome) -> None:
-        booking = self.model.bookings.get(request)
-        if booking is not None and placement.stage is Stage.SERVE and booking.token_limit < math.inf:
-            self._state.limited -= 1
+        """The limit goes with the booking."""
 
     def _limits(self, request: epp.Request) -> tuple[float, float]:
         params, asked = self.params, targets_of(request)
@@ -214,7 +200,7 @@ class AdaptiveAdmission(
             cost += MISS_SECONDS * (late or paces[1] > tpot)
             stall = fleet.speeds.prefill_work(uncached[position], prompt) * per_token * fleet.traffic.local_prefill
             enough = math.inf if best is None else (best.cost - cost) / MISS_SECONDS
-            harmed = harm(ledger, self._state.lengths, stall, paces, now, enough)
+            harmed = harm(ledger, self._lengths, stall, paces, now, enough)
             if best is None or cost + MISS_SECONDS * harmed < best.cost - 1e-9:
                 best = _Choice(cost + MISS_SECONDS * harmed, ledger.endpoint, harmed, first_token)
         return best

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from heapq import nsmallest
 from operator import attrgetter
 
 import epp
@@ -12,6 +13,9 @@ from epp.plugins.policy.model import FleetModel
 USABLE_SHARE = 0.85
 """The rest of a cache is left for the sessions on it to grow into."""
 WARM_SHARE = 0.6
+_SPILL_CANDIDATES = 4
+
+_address = attrgetter("address")
 
 
 class Leases:
@@ -38,13 +42,18 @@ class Leases:
         return roomy
 
     def to_spill_on(
-        self, request: epp.Request, endpoints: Sequence[epp.Endpoint], extra_wait: float
+        self, request: epp.Request, offered: Sequence[epp.Endpoint], listed: Sequence[epp.Endpoint], extra_wait: float
     ) -> Sequence[epp.Endpoint]:
         """For a request that must go although no cache has room, and so will break leases.
 
         Spread evenly, such requests would make every cache thrash. So they fill a few pods, in an order that all
         replicas agree on, for as long as that costs each no more than `extra_wait` seconds.
         """
+        endpoints = listed
+        if len(listed) < len(offered):  # A pod drops off the short list as soon as it has work.
+            ledgers, soon = self._fleet.ledgers, self._now() + extra_wait
+            unfilled = (endpoint for endpoint in offered if ledgers[endpoint].free_at < soon)
+            endpoints = [*listed, *nsmallest(_SPILL_CANDIDATES, unfilled, key=_address)]
         costs = self._model.costs(request, endpoints, Stage.SERVE)
         first_tokens = [costs.forecast(position).first_token_seconds for position in range(len(endpoints))]
         latest = min(first_tokens) + extra_wait
@@ -53,7 +62,7 @@ class Leases:
             for position, ledger in enumerate(self._fleet.ledgers_of(endpoints))
             if first_tokens[position] <= latest and not ledger.failures
         ]
-        return (min(able, key=attrgetter("address")),) if able else endpoints
+        return (min(able, key=_address),) if able else listed
 
     def share_in_use(self, ledger: Ledger) -> float:
         """How much of an endpoint's usable cache is leased, or wanted by requests that are queued there."""

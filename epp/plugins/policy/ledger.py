@@ -59,6 +59,8 @@ class Ledger:
     def __init__(self, endpoint: epp.Endpoint, speeds: StepModel, traffic: Traffic) -> None:
         self.endpoint = endpoint
         self.bookings: dict[Booking, None] = {}
+        self.limited: set[Booking] = set()
+        """Those that have a limit on their time per token."""
         self.context_tokens = 0
         self.free_at = -math.inf
         """When a new request could start its prefill, if there is a slot for it."""
@@ -154,6 +156,11 @@ class Ledger:
         self._before_first_token.append(booking)
         return booking
 
+    def limit(self, booking: Booking, token_seconds: float) -> None:
+        if token_seconds < math.inf:
+            booking.token_limit = token_seconds
+            self.limited.add(booking)
+
     def saw_first_token(self, booking: Booking, now: float) -> None:
         """Servers prefill in order of arrival, so only what was booked later is left."""
         self._advance(now)
@@ -169,6 +176,7 @@ class Ledger:
     def release(self, booking: Booking, now: float) -> None:
         self._advance(now)
         del self.bookings[booking]
+        self.limited.discard(booking)
         self._released_since_full = True
         self.context_tokens -= booking.context_tokens
         self.kv_tokens = max(0.0, self.kv_tokens - booking.kv_tokens)

@@ -58,7 +58,7 @@ class PeerBookings:
             changed.add(ledger := self._fleet.ledgers[endpoint])
             if isinstance(news, _Booked):
                 booking = ledger.book(now, news.prefill_tokens, news.prompt_tokens, news.context_tokens, news.kv_tokens)
-                booking.token_limit = news.token_limit
+                ledger.limit(booking, news.token_limit)
                 if news.context_tokens:  # Or else it is a prefill pod, where nothing decodes.
                     self._fleet.traffic.saw_stall(booking.stall_seconds / len(endpoints), now)
                 for unheard_of in self._running.add(endpoint, news.key, booking):

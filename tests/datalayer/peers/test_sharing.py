@@ -413,3 +413,37 @@ async def test_a_reader_that_was_cut_off_does_not_go_back_to_the_old_primary(ser
             promoted.client().xadd(NOTES, {"m": b"hello"})
             assert all(await read_on_two_connections())
             await reader.close()
+
+
+class Live(Notes):
+    replays = False
+
+
+def add_live(replica):
+    live = Live("live", None, replica.director.context)
+    replica.sharing.use([replica.notes, live])
+    return live
+
+
+async def test_a_plugin_that_wants_no_history_hears_none_after_a_reload_or_an_outage(server, start):
+    async def tell(word):
+        theirs.unsent.append([word])
+        for turn in range(2):  # Each read takes from every stream, so by the second note that one has been read too.
+            first.say(note := f"{word} {turn}")
+            await eventually(lambda note=note: note in second.notes.heard)
+
+    async with Relay(server.port) as service:
+        first, second = await start(f"valkey://127.0.0.1:{service.port}"), await start(server.url)
+        theirs = add_live(first)
+        await tell("before the reload")
+        ours = add_live(second)
+        second.say("wake the reader")
+        await eventually(lambda: all(each.cursor for each in second.sharing._topics.values()))
+        async with service.cut():
+            first.say("anyone there?")
+            await eventually(lambda: not first.sharing._working["write"])
+            theirs.unsent.append(["in the outage"])
+            await eventually(lambda: not theirs.unsent)
+        await eventually(lambda: first.sharing.connected)
+        await tell("now")
+    assert ours.heard == ["now"]

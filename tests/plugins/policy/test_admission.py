@@ -1,5 +1,6 @@
 """Adaptive admission, through the real Director. With no queue, a request that would be held raises `NotNow`."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import epp
 from epp.config import load
 from epp.experimental import NotNow
 from epp.plugins.policy.admission import AdaptiveAdmission
+from epp.plugins.policy.leases import Leases
 from epp.plugins.policy.speeds import Work
 from epp.simulation.baselines import named_config
 from epp.simulation.engine import ENGINES
@@ -48,9 +50,9 @@ def with_sessions(parameters="{}", learned=True, pods=1):
     return rig
 
 
-def planned_again(rig, request, after, priority=0):
+def planned_again(rig, request, after, priority=0, dry_run=False):
     parsed = make_request(request["body"], headers=request.get("headers"))
-    parsed.received_at, parsed.priority = rig.now - after, priority
+    parsed.received_at, parsed.priority, parsed.dry_run = rig.now - after, priority, dry_run
     return rig.plugin(AdaptiveAdmission).filter(parsed, rig.pods)
 
 
@@ -96,10 +98,38 @@ def test_with_a_deadline_a_request_waits_here_for_a_slot_and_gives_way_once_it_i
     assert planned_again(rig, completion(), after=7)
 
 
-def test_with_no_deadline_a_request_queues_on_the_pod():
-    rig = admitting()
+def test_with_no_deadline_a_request_queues_on_the_pod_unless_one_with_a_deadline_is_waiting():
+    rig, urgent = admitting(), completion() | {"headers": {"x-llm-d-slo-ttft-ms": "5000"}}
     rig.scrape(rig.pods[0], kv(0.1, running=4, waiting=1))
+    with pytest.raises(NotNow):
+        planned_again(rig, urgent, after=0, dry_run=True)
+    assert planned_again(rig, completion(), after=0), "explaining a request changes nothing"
+    for priority in (1, 0):
+        with pytest.raises(NotNow):
+            planned_again(rig, urgent, after=0, priority=priority)
+    with pytest.raises(NotNow):
+        planned_again(rig, completion(), after=0, priority=1)
+    assert planned_again(rig, completion(), after=0, priority=2)
+
+
+def test_bad_requests_take_no_slots():
+    rig = admitting("{ttft: 5s}")
+    rig.scrape(rig.pods[0], kv(0.1, running=2, waiting=1))
+    rig.model.fleet.ledgers[rig.pods[0]].bypassing = 0
+    for _ in range(10):
+        rig.answer(rig.send(completion()), "400")
     assert planned_again(rig, completion(), after=0)
+
+
+def test_spills_keep_to_a_few_pods_in_a_large_pool(monkeypatch):
+    monkeypatch.setattr(Leases, "with_room", lambda *_: [])
+    rig, used = admitting(pods=200), set()
+    for _ in range(10):
+        exchange = rig.director.open({":method": "POST", ":path": "/v1/completions"})
+        exchange.request.received_at -= 20
+        rig.director.route(exchange, json.dumps(completion(2000)["body"]).encode())
+        used.add(exchange.response.endpoint)
+    assert len(used) == 1
 
 
 def test_nothing_is_held_before_anything_is_learned_or_without_metrics():
@@ -120,7 +150,7 @@ def test_prompts_that_never_return_lease_nothing():
 def decoding(parameters="{}", pods=1):
     """The first pod has two requests that have only just started, and answers are 100 tokens long."""
     rig = admitting(parameters, pods)
-    rig.plugin(AdaptiveAdmission)._state.lengths.add(100)
+    rig.plugin(AdaptiveAdmission)._lengths.add(100)
     for _ in range(2):
         exchange = rig.send(completion(40) | {"headers": TPOT}, rig.pods[0])
         rig.director.responses.headers(exchange, STREAM)

@@ -6,12 +6,16 @@ import msgspec
 import pytest
 
 from epp.datalayer.peers.load import PeerLoad
+from epp.experimental import NotNow
 from epp.plugins import peer_requests
+from epp.plugins.policy.admission import AdaptiveAdmission
+from epp.plugins.policy.speeds import Work
 from epp.simulation.baselines import named_config
 from epp.simulation.engine import ENGINES
 from epp.simulation.replay import replay
 from epp.simulation.scenario import Scenario
 from epp.simulation.workloads import Arrival
+from epp.testing import make_request
 from tests.harness.policy import STREAM, Rig, completion, kv
 
 SESSION = "a long session " * 2000
@@ -66,6 +70,20 @@ def test_a_request_is_on_every_replicas_books_from_start_to_end():
     assert books(pair.ours) == books(pair.theirs) == (0, 0, [], 0, pytest.approx(7900 + 640, abs=64))
 
 
+def test_another_replicas_slo_is_protected_from_a_request_that_has_none():
+    pair = Pair(endpoints=1, config="plugins: [{type: adaptive-admission}, {type: marginal-cost-scorer}]")
+    ours = pair.ours
+    for _ in range(5):
+        ours.model.fleet.speeds.observe(ours.pods[0], Work(1), 0.015, ours.now)
+    ours.answer(ours.send(completion()), output=100)
+    pair.theirs.send(completion(40) | {"headers": {"x-llm-d-slo-tpot-ms": "25"}})
+    pair.exchange()
+    long = make_request(completion(30_000)["body"])
+    long.received_at = ours.now
+    with pytest.raises(NotNow):
+        ours.plugin(AdaptiveAdmission).filter(long, ours.pods)
+
+
 def test_an_accepted_prompt_displaces_others_on_every_replica():
     pair = Pair()
     theirs, pod = pair.theirs, pair.theirs.pods[0]
@@ -98,12 +116,12 @@ def test_a_dead_replicas_requests_are_given_up_and_its_prompts_stay():
 
 def test_prompts_from_a_release_that_tells_no_ends_do_not_pile_up():
     pair = Pair()
-    for _ in range(200):
+    for _ in range(300):
         pair.theirs.answer(pair.theirs.send(completion(64), pair.theirs.pods[0]))
     pair.exchange(keep=lambda update: isinstance(update[1], bytes))
     assert books(pair.ours)[3] == 64 * peer_requests.MOST_UNCOUNTED
     pair.wait(2)
-    assert books(pair.ours)[3:] == (0, 64 * 200)
+    assert books(pair.ours)[3:] == (0, 64 * 300)
 
 
 def test_an_absurd_request_does_not_cost_the_news_of_others():
