@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from epp.api.context import Context
-from epp.api.diagnostics import SparseLog, describe_error
+from epp.api.diagnostics import SparseLog, describe_error, drop_frames
 from epp.api.experimental_roles import Shared
 from epp.datalayer.peers import messages
 from epp.datalayer.peers.load import PeerLoad
@@ -108,6 +108,7 @@ class Sharing:
                     facts = {"store": self._store.address, "error": self._store.describe(error)}
                     log.warning(f"cannot {direction} shared state; routing alone until the store is back", extra=facts)
                 self._working[direction] = False
+                drop_frames(error)
             await asyncio.sleep(RETRY_SECONDS)
 
     def _worked(self, direction: str) -> None:

@@ -8,7 +8,7 @@ from epp.plugins.prefix.tree import Cache, Lease, PrefixTree
 
 HISTORY_SECONDS = 600.0
 _HISTORY_BLOCKS = 2_000_000
-_HISTORY_PROMPTS = 32_768
+_HISTORY_PROMPTS = 24_000
 
 
 class EndpointCache(Cache[epp.Endpoint]):
