@@ -1,11 +1,14 @@
 """What the approximate index has learned of the pool's caches. It outlives a reload."""
 
+from collections import deque
 from collections.abc import Iterator
 
 import epp
 from epp.plugins.prefix.corrections import Corrections
 from epp.plugins.prefix.tree import Cache, Lease, PrefixTree
 
+REFUSAL_SECONDS = 0.5
+_LONG_PREFILL_BLOCKS = 32
 HISTORY_SECONDS = 600.0
 _HISTORY_BLOCKS = 2_000_000
 _HISTORY_PROMPTS = 24_000
@@ -49,6 +52,21 @@ class Mirrors:
         self.released_blocks = 0.0
         """All that this replica's own requests have ever left idle in the history."""
         self.keeps_history = False
+        self._unanswered: deque[tuple[float, Lease[epp.Endpoint], int]] = deque()
+
+    def place(self, digests: bytes, cache: Cache[epp.Endpoint], now: float) -> Lease[epp.Endpoint]:
+        """Leases a prompt on an endpoint."""
+        self.make_room_for_unanswered(now)
+        held = cache.leased + cache.idle
+        lease = self.tree.lease(digests, cache)
+        if (new_blocks := cache.leased + cache.idle - held) >= _LONG_PREFILL_BLOCKS:
+            self._unanswered.append((now + REFUSAL_SECONDS, lease, new_blocks))
+        return lease
+
+    def make_room_for_unanswered(self, now: float) -> None:
+        """A server evicts when it starts a prefill, which can be long before it answers. A refusal comes at once."""
+        while self._unanswered and self._unanswered[0][0] <= now:
+            self.tree.make_room(*self._unanswered.popleft()[1:])
 
     def remember(self, digests: bytes) -> Lease[None] | None:
         """Holds a prompt in the history, if there is one."""

@@ -68,7 +68,7 @@ class PeerPrompts:
                 continue
             match news:
                 case bytes() if len(news) % DIGEST_BYTES == 0:
-                    placed = _Leases(mirrors.tree.lease(news, cache_of(endpoint)), mirrors.remember(news))
+                    placed = _Leases(mirrors.place(news, cache_of(endpoint), now), mirrors.remember(news))
                     for unheard_of in running.add(endpoint, _key(news), placed):
                         self._release(unheard_of, now)
                 case _Accepted(key) if leases := running.get(endpoint, key):

@@ -159,7 +159,8 @@ class ApproxPrefixCacheProducer(
         lookup.source = None
         if placement.stage not in CACHING_STAGES or not lookup.digests or not request.does_inference:
             return
-        lease = self._leases[placement] = self._tree.lease(lookup.digests, self._cache(placement.endpoint))
+        cache = self._cache(placement.endpoint)
+        lease = self._leases[placement] = self._mirrors.place(lookup.digests, cache, placement.placed_at)
         self._hits.placed(judged, placement.endpoint, placement.stage is Stage.SERVE and lookup.serving is None)
         if self.sharing:
             self._peers.placed(placement.endpoint, lookup.digests)
@@ -203,6 +204,9 @@ class ApproxPrefixCacheProducer(
         if lookup.in_history and placement.stage is Stage.SERVE and why is not Outcome.FELL_BACK:
             fell_idle = mirrors.release_from_history(lookup.in_history, now, served)
             mirrors.released_blocks += fell_idle + answer if served else 0
+
+    def on_scraped(self, endpoint: epp.Endpoint) -> None:
+        self._mirrors.make_room_for_unanswered(self.context.now())
 
     def on_endpoint_removed(self, endpoint: epp.Endpoint) -> None:
         self.on_cache_emptied(endpoint)

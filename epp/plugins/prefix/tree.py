@@ -5,7 +5,7 @@ A node is a run of blocks, so a long prompt costs eight bytes a block and a few 
 The mirror works as an engine's cache does. A request takes a *lease* on its prompt's blocks, which then match but
 displace nothing. Once the server accepts the request, the blocks are *kept*, and count against the capacity. When it
 ends they fall idle, and the longest idle are evicted first, from the tail of their prompt. A lease that was never
-accepted leaves the mirror exactly as it found it.
+accepted leaves the mirror exactly as it found it, unless room was made for it.
 """
 
 from collections import deque
@@ -93,7 +93,18 @@ class _Prompts(Generic[H]):
 class Cache(Generic[H]):
     """One holder's mirror. Sizes are in blocks."""
 
-    __slots__ = ("answers", "capacity", "holder", "idle", "kept", "leased", "max_prompts", "prompts", "unmatchable")
+    __slots__ = (
+        "answers",
+        "capacity",
+        "holder",
+        "idle",
+        "kept",
+        "leased",
+        "max_prompts",
+        "presumed",
+        "prompts",
+        "unmatchable",
+    )
 
     def __init__(self, holder: H, capacity: int, max_prompts: int = 0) -> None:
         self.holder = holder
@@ -103,7 +114,7 @@ class Cache(Generic[H]):
         """Those whose requests have ended."""
         self.answers: deque[list[float]] = deque()
         """When each ended, and its size. They take room, and nothing can match them."""
-        self.kept = self.leased = self.idle = 0
+        self.kept = self.leased = self.idle = self.presumed = 0
         self.unmatchable = 0.0
 
     def by_age(self, block_size: float = 1.0) -> Iterator[tuple[float, float]]:
@@ -125,7 +136,7 @@ class Cache(Generic[H]):
 class Lease(Generic[H]):
     """A running request's hold on its prompt."""
 
-    __slots__ = ("accepted", "cache", "end", "found")
+    __slots__ = ("accepted", "cache", "end", "found", "is_open", "presumed")
 
     def __init__(self, cache: Cache[H], end: _Node[H], found: list[Run]) -> None:
         self.cache = cache
@@ -133,6 +144,9 @@ class Lease(Generic[H]):
         self.found = found
         """What the holder had of the prompt already, from its start."""
         self.accepted = False
+        self.is_open = True
+        self.presumed = 0
+        """The blocks that room has been made for, while it is not yet accepted."""
 
 
 class PrefixTree(Generic[H]):
@@ -178,10 +192,18 @@ class PrefixTree(Generic[H]):
             end = leaf
         return self._lease(end, cache)
 
+    def make_room(self, lease: Lease[H], blocks: int) -> None:
+        """The server has not refused the request, so it is probably computing the prompt's new blocks."""
+        if lease.is_open and not lease.accepted:
+            lease.presumed += blocks
+            lease.cache.presumed += blocks
+            self._evict(lease.cache)
+
     def accept(self, lease: Lease[H], now: float) -> None:
         """The server has taken the request, so its prompt displaces others."""
         if not lease.accepted:
             lease.accepted = True
+            lease.cache.presumed, lease.presumed = lease.cache.presumed - lease.presumed, 0
             self._keep(lease, now)
             self._evict(lease.cache)
 
@@ -189,6 +211,8 @@ class PrefixTree(Generic[H]):
         """Returns how many blocks fell idle."""
         self.version += 1
         cache, node, holder, fell_idle = lease.cache, lease.end, lease.cache.holder, 0
+        lease.is_open = False
+        cache.presumed -= lease.presumed
         if served or lease.accepted:
             prompt = self._keep(lease, now)
             if node is not self._root:
@@ -283,7 +307,7 @@ class PrefixTree(Generic[H]):
     def _evict(self, cache: Cache[H]) -> None:
         while cache.prompts.count > cache.max_prompts and (oldest := cache.prompts.oldest):
             self._trim(cache, oldest, cache.kept)
-        while (excess := int(cache.kept + cache.unmatchable - cache.capacity)) > 0:
+        while (excess := int(cache.kept + cache.presumed + cache.unmatchable - cache.capacity)) > 0:
             oldest = cache.prompts.oldest
             if cache.answers and (oldest is None or cache.answers[0][0] <= oldest.since):
                 answer = cache.answers[0]
