@@ -154,7 +154,9 @@ def split_costs(
     ledger, token_price = fleet.ledgers[endpoint], speeds.prices.prefill_tokens
     stalled = speeds.parameters.stall * ledger.load(now)
     wait_weight = 1 + WAIT_WEIGHT * stalled
-    seconds = speeds.slowness(endpoint, now) * speeds.prefill_work(new, prompt) * token_price
+    # A decode pod prefills too seldom to be measured well. Taking it for quicker than it is would swamp it.
+    slowness = max(speeds.slowness(endpoint, now), min(speeds.slowness(each, now) for each in prefillers[0]))
+    seconds = slowness * speeds.prefill_work(new, prompt) * token_price
     local = (max(0.0, ledger.free_at - now) + seconds) * wait_weight + seconds * (1 + stalled)
 
     costs = prefill_costs(fleet, [fleet.ledgers[each] for each in prefillers[0]], prefillers[1], prompt, now)

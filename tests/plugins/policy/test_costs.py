@@ -177,6 +177,32 @@ def test_a_pod_that_fails_at_once_gets_less_than_its_share_with_no_help_from_eje
     assert failed < 400 / 5
 
 
+def test_a_decode_pod_is_not_taken_to_prefill_faster_than_the_prefill_pods(rig, monkeypatch):
+    fleet, (prefiller, decoder) = rig.model.fleet, rig.pods
+    usual, _ = split_costs(fleet, (decoder, 4000), ([prefiller], [4000]), 4000, 0, rig.now)
+    monkeypatch.setattr(fleet.speeds, "slowness", lambda endpoint, now: 10 if endpoint is prefiller else 1)
+    local, _ = split_costs(fleet, (decoder, 4000), ([prefiller], [4000]), 4000, 0, rig.now)
+    assert local == pytest.approx(10 * usual)
+
+
+def test_a_long_prefill_evicts_before_it_is_answered_but_a_prompt_refusal_evicts_nothing():
+    def idle_after(seconds, status):
+        rig = Rig(1)
+        rig.scrape(pod := rig.pods[0], kv(0))
+        rig.answer(rig.send(completion(100_000, "first")), output=0)
+        exchange = rig.send(completion(100_000))
+        rig.now += seconds
+        rig.scrape(pod, kv(0))
+        during = rig.model.mirrors.mirror(pod).idle_tokens
+        rig.answer(exchange, status, output=0)
+        rig.now += 1
+        rig.scrape(pod, kv(0))
+        return pytest.approx((during, rig.model.mirrors.mirror(pod).idle_tokens), abs=700)
+
+    assert idle_after(0.1, "400") == (100_000, 100_000)
+    assert idle_after(1, "200") == (60_000, 160_000)
+
+
 def test_a_prefill_pod_is_used_while_its_queue_costs_less_than_the_stall():
     rig = Rig([make_endpoint(labels={"llm-d.ai/role": role}) for role in ("prefill", "decode")], SPLIT)
 

@@ -11,6 +11,7 @@ import epp
 from epp.config import load
 from epp.plugins.policy import model
 from epp.plugins.policy.fleet import Fleet
+from epp.plugins.policy.meter import CounterMeter
 from epp.plugins.policy.reuse import Reuse, age_bin
 from epp.simulation.engine import ENGINES
 from epp.simulation.replay import replay
@@ -69,8 +70,24 @@ def test_slots_are_learned_and_that_prefill_stalls_nothing(learn):
     assert speed.prefill_token_seconds == pytest.approx(63e-6, rel=0.3)
 
 
-def test_tokens_that_a_decode_pod_fetches_do_not_make_prefill_look_free(learn):
-    _, speed = learn(SPEC, gap=0.9, config=SPLIT, prefill_pods=1)
+@pytest.mark.parametrize(("booked", "counted"), [((500, 0), 500), ((500, 9000), 10_500)])
+def test_tokens_that_a_decode_pod_fetches_are_not_taken_for_computed_ones(booked, counted):
+    def page(steps, prompt_tokens):
+        totals = {"steps_total": steps, "generation_tokens_total": steps, "prompt_tokens_total": prompt_tokens}
+        return epp.ServerMetrics(running=1, waiting=0, extra=totals | {"prefix_hit_tokens_total": 0})
+
+    meter = CounterMeter()
+    meter.read(page(0, 0), 0, prefilling=False, shared=False)
+    for tokens in booked:
+        meter.saw_prefill(tokens, 0)
+    meter.advance(1, 1, 1000)
+    assert meter.read(page(50, 10_500), 1, prefilling=False, shared=False).work.prefill_tokens == counted
+
+
+def test_the_price_of_prefill_is_learned_on_a_decode_pod(learn):
+    by_length = "{name: decider, type: prefix-based-pd-decider, parameters: {nonCachedTokens: 2500}}"
+    config = SPLIT.replace("type: cost-based-pd-decider", by_length).replace("cost-based-pd-decider", "decider")
+    _, speed = learn(SPEC, gap=0.9, config=config, prefill_pods=1)
     assert (speed.prefill_token_seconds, speed.relative) == (pytest.approx(100e-6, rel=0.3), 1)
 
 
