@@ -43,7 +43,7 @@ COPY_WEIGHT = 4.0
 """A session that moves leaves a dead copy behind, which takes the room of live ones until it ages out."""
 EVICTION_WEIGHT = 2.0
 """An evicted token that is wanted again is prefilled again, and then evicts another."""
-QUEUE_WEIGHT = 0.1
+QUEUE_WEIGHT = 0.3
 """A prefill pod with a long queue will stay busy, so a prefill there also delays this share as many later requests."""
 
 _SERVING_PARTS = ("wait", "prefill", "decode", "overflow", "eviction")

@@ -112,7 +112,7 @@ def test_the_parts_of_a_split(rig):
     fleet.ledgers[prefiller].free_at, fleet.ledgers[decoder].free_at = rig.now + 1 - STEP, rig.now + 2
     local, remote = split_costs(fleet, (decoder, 4000), ([prefiller], [4000]), 4000, 0.5, rig.now)
     assert local == pytest.approx((2 + seconds) * (1 + 0.3 * 5) + seconds * (1 + 5))
-    assert remote == pytest.approx((1 + seconds * (1 + 0.1 / (4000 * TOKEN)) + 0.5) * (1 + 0.3 * 5))
+    assert remote == pytest.approx((1 + seconds * (1 + 0.3 / (4000 * TOKEN)) + 0.5) * (1 + 0.3 * 5))
 
 
 @pytest.mark.parametrize("stall", [1, 0.2])
@@ -211,6 +211,6 @@ def test_a_prefill_pod_is_used_while_its_queue_costs_less_than_the_stall():
 
     rig.scrape(rig.pods[1], kv(0.1, running=10))
     assert not splits(40), "the transfer would take longer"
-    assert [splits(10_000) for _ in range(5)] == [True, True, True, False, True]
+    assert [splits(10_000) for _ in range(4)] == [True, True, False, True]
     rig.director.pool.replace(rig.pods[1:])
     assert not splits(10_000)
