@@ -2,10 +2,14 @@
 
 import itertools
 import json
+from dataclasses import replace
 
 import epp
 from epp.experimental import Stage
 from epp.plugins.policy.scorer import MarginalCostScorer
+from epp.simulation.engine import ENGINES
+from epp.simulation.scenario import Scenario
+from epp.simulation.workloads import Arrival
 from epp.testing import make_request
 from tests.harness.inprocess import make_director, route
 
@@ -36,6 +40,17 @@ def completion(tokens=500, prefix="", **fields):
 def kv(usage, running=0, waiting=0, tokens=160_000):
     size = {"block_size": 16, "block_count": tokens // 16}
     return epp.ServerMetrics(waiting=waiting, running=running, kv_cache_usage=usage, **size)
+
+
+def too_many_agents(turns, **options):
+    """Eight sessions on a pod whose cache holds four."""
+    arrivals = [
+        Arrival(turn, 10_240, 30, range(20 * user, 20 * user + 20), str(user), pause=0.5, timed=False)
+        for turn in range(turns)
+        for user in range(8)
+    ]
+    pod = replace(ENGINES["linear"], kv_tokens=50_000)
+    return Scenario(arrivals=arrivals, users=8, pods=[pod], scrape_interval=0.25, **options)
 
 
 class Rig:

@@ -1,7 +1,6 @@
 """Adaptive admission, through the real Director. With no queue, a request that would be held raises `NotNow`."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,12 +12,9 @@ from epp.plugins.policy.admission import AdaptiveAdmission
 from epp.plugins.policy.leases import Leases
 from epp.plugins.policy.speeds import Work
 from epp.simulation.baselines import named_config
-from epp.simulation.engine import ENGINES
 from epp.simulation.replay import replay
-from epp.simulation.scenario import Scenario
-from epp.simulation.workloads import Arrival
 from epp.testing import make_request
-from tests.harness.policy import STREAM, Rig, completion, kv
+from tests.harness.policy import STREAM, Rig, completion, kv, too_many_agents
 from tests.harness.prefixes import gauge
 
 SESSIONS = [f"session {n} " * 14_000 for n in range(4)]
@@ -225,13 +221,7 @@ def test_a_limit_that_no_pod_could_meet_takes_no_headroom():
 
 
 def test_under_flow_control_it_serves_more_agents_than_the_caches_hold_and_starves_none():
-    turns = [
-        Arrival(turn, 10_240, 30, range(20 * user, 20 * user + 20), str(user), pause=0.5, timed=False)
-        for turn in range(30)
-        for user in range(8)
-    ]
-    pod = replace(ENGINES["linear"], kv_tokens=50_000)
-    scenario = Scenario(arrivals=turns, users=8, pods=[pod], scrape_interval=0.25)
+    scenario = too_many_agents(turns=30)
     adaptive = replay(scenario, load.load_file(Path(__file__).parents[3] / "config/adaptive.yaml"))
     assert (len(adaptive.served), adaptive.plugin_errors) == (240, 0)
     assert 1 < max(request.routed_at - request.arrived_at for request in adaptive.served) < 20.1

@@ -1,7 +1,5 @@
 """Replicas keep the same books, so several route as well as one."""
 
-from dataclasses import replace
-
 import msgspec
 import pytest
 
@@ -11,12 +9,9 @@ from epp.plugins import peer_requests
 from epp.plugins.policy.admission import AdaptiveAdmission
 from epp.plugins.policy.speeds import Work
 from epp.simulation.baselines import named_config
-from epp.simulation.engine import ENGINES
 from epp.simulation.replay import replay
-from epp.simulation.scenario import Scenario
-from epp.simulation.workloads import Arrival
 from epp.testing import make_request
-from tests.harness.policy import STREAM, Rig, completion, kv
+from tests.harness.policy import STREAM, Rig, completion, kv, too_many_agents
 
 SESSION = "a long session " * 2000
 
@@ -133,11 +128,5 @@ def test_an_absurd_request_does_not_cost_the_news_of_others():
 
 
 def test_three_replicas_keep_the_caches_from_thrashing_as_one_does():
-    turns = [
-        Arrival(turn, 10_240, 30, range(20 * user, 20 * user + 20), str(user), pause=0.5, timed=False)
-        for turn in range(40)
-        for user in range(8)
-    ]
-    pod = replace(ENGINES["linear"], kv_tokens=50_000)
-    scenario = Scenario(arrivals=turns, users=8, pods=[pod], scrape_interval=0.25, replicas=3)
+    scenario = too_many_agents(turns=40, replicas=3)
     assert replay(scenario, named_config("adaptive")).seconds < 0.7 * replay(scenario, named_config("default")).seconds
