@@ -102,7 +102,9 @@ class AdaptiveAdmission(
     def _wait_for_a_slot(self, request: epp.Request, endpoints: Sequence[epp.Endpoint], now: float) -> None:
         """Asked at every change to the pool, unlike the rest, since a free slot goes to whoever asks first."""
         params, ttft, waited = self.params, self._limits(request)[0], now - request.received_at
-        slack = ttft - waited - LAST_CHANCE_SECONDS - FORECAST_MARGIN * self.model.least_prefill_seconds(request)
+        slack = ttft - waited - LAST_CHANCE_SECONDS
+        if slack < math.inf:
+            slack -= FORECAST_MARGIN * self.model.least_prefill_seconds(request)
         if waited < params.patience and not self._slots.may_go(request, endpoints, slack, now):
             time_left = ttft - waited if params.refuse else math.inf
             raise self._hold(request, params.patience - waited, time_left, "every slot is in use")
