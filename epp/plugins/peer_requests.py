@@ -1,4 +1,4 @@
-"""What a plugin holds for the requests that other replicas have in flight."""
+"""What a plugin holds for the requests that other replicas have in flight, and has yet to tell them of its own."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,11 +6,28 @@ from typing import Generic, TypeVar
 
 import epp
 
+_MOST_UNSENT = 10_000
 REVIEW_SECONDS = 1.0
 MOST_UNCOUNTED = 256
 """News of a request and its replica's count travel apart, so the two may disagree briefly, and by this many."""
 
 T = TypeVar("T")
+
+
+class Unsent(Generic[T]):
+    """News for the other replicas. Past a bound, the latest is dropped."""
+
+    def __init__(self) -> None:
+        self._news: list[T] = []
+
+    def add(self, *news: T) -> None:
+        """Keeps all of them or none."""
+        if len(self._news) < _MOST_UNSENT:
+            self._news += news
+
+    def take(self) -> list[T]:
+        news, self._news = self._news, []
+        return news
 
 
 @dataclass(slots=True)

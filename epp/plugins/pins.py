@@ -9,9 +9,9 @@ from typing import Any
 import xxhash
 
 import epp
+from epp.plugins.peer_requests import Unsent
 
 MAX_PINS = 200_000
-_MAX_UNSENT_UPDATES = 10_000
 _NOTE = b"note"
 """In place of a digest, it marks the note of the next update. A replica that knows no notes finds no such pin."""
 
@@ -23,7 +23,7 @@ class Pins:
         self._now = now
         self._lifetime = lifetime
         self._pins: OrderedDict[bytes, tuple[epp.Endpoint, float, str]] = OrderedDict()
-        self._updates: list[Any] = []
+        self._unsent: Unsent[tuple[bytes, str]] = Unsent()
         self._news = asyncio.Event()
 
     def get(self, key: str) -> epp.Endpoint | None:
@@ -53,14 +53,12 @@ class Pins:
         """None removes the pin."""
         digest = _digest(key)
         self._store(digest, endpoint, note)
-        if share and len(self._updates) < _MAX_UNSENT_UPDATES:
-            if note:
-                self._updates.append((_NOTE, note))
-            self._updates.append((digest, endpoint.address if endpoint else ""))
+        if share:
+            noted = [(_NOTE, note)] if note else []
+            self._unsent.add(*noted, (digest, endpoint.address if endpoint else ""))
 
     def take_updates(self) -> list[Any]:
-        updates, self._updates = self._updates, []
-        return updates
+        return self._unsent.take()
 
     def apply_updates(self, updates: list[Any], endpoints: Mapping[str, epp.Endpoint]) -> None:
         note = ""

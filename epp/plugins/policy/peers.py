@@ -8,11 +8,10 @@ from typing import Annotated, Any
 import msgspec
 
 import epp
-from epp.plugins.peer_requests import PeerRequests
+from epp.plugins.peer_requests import PeerRequests, Unsent
 from epp.plugins.policy.fleet import Fleet
 from epp.plugins.policy.ledger import Booking, Ledger
 
-_MAX_UNSENT_UPDATES = 10_000
 _MOST_TOKENS = 1 << 32
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=_MOST_TOKENS)]
 
@@ -35,19 +34,17 @@ class _Released(msgspec.Struct, array_like=True, tag="released"):
 class PeerBookings:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._unsent: list[tuple[Booking, bool]] = []
+        self._unsent: Unsent[tuple[Booking, bool]] = Unsent()
         """Each with whether it was released. They are read when sent, by when admission has set their limits."""
         self._keys = count(secrets.randbits(62))
         self._running: PeerRequests[Booking] = PeerRequests()
 
     def tell(self, booking: Booking, released: bool) -> None:
-        if len(self._unsent) < _MAX_UNSENT_UPDATES:
-            booking.key = booking.key or next(self._keys)
-            self._unsent.append((booking, released))
+        booking.key = booking.key or next(self._keys)
+        self._unsent.add((booking, released))
 
     def take_updates(self) -> list[Any]:
-        unsent, self._unsent = self._unsent, []
-        return [_update(*each) for each in unsent]
+        return [_update(*each) for each in self._unsent.take()]
 
     def apply_updates(self, updates: list[Any], endpoints: Mapping[str, epp.Endpoint], now: float) -> set[Ledger]:
         """Returns the ledgers that changed."""

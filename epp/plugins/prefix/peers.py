@@ -11,11 +11,9 @@ import msgspec
 import xxhash
 
 import epp
-from epp.plugins.peer_requests import PeerRequests
+from epp.plugins.peer_requests import PeerRequests, Unsent
 from epp.plugins.prefix.mirror import Mirrors
 from epp.plugins.prefix.tree import DIGEST_BYTES, Cache, Lease
-
-_MAX_UNSENT_UPDATES = 10_000
 
 
 class _Accepted(msgspec.Struct, array_like=True, tag="accepted"):
@@ -28,7 +26,7 @@ class _Released(msgspec.Struct, array_like=True, tag="released"):
     answer_blocks: Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
-_Updates = list[tuple[str, bytes | _Accepted | _Released]]
+_Update = tuple[str, bytes | _Accepted | _Released]
 
 
 class _Leases(NamedTuple):
@@ -39,7 +37,7 @@ class _Leases(NamedTuple):
 class PeerPrompts:
     def __init__(self, mirrors: Mirrors) -> None:
         self._mirrors = mirrors
-        self._unsent: _Updates = []
+        self._unsent: Unsent[_Update] = Unsent()
         self._running: PeerRequests[_Leases] = PeerRequests()
 
     def placed(self, endpoint: epp.Endpoint, digests: bytes) -> None:
@@ -52,8 +50,7 @@ class PeerPrompts:
         self._tell(endpoint, _Released(_key(digests), served, answer_blocks))
 
     def take_updates(self) -> list[Any]:
-        updates, self._unsent = self._unsent, []
-        return updates
+        return self._unsent.take()
 
     def apply_updates(
         self,
@@ -63,7 +60,7 @@ class PeerPrompts:
         now: float,
     ) -> None:
         mirrors, running = self._mirrors, self._running
-        for address, news in msgspec.convert(updates, _Updates, builtin_types=[bytes]):
+        for address, news in msgspec.convert(updates, list[_Update], builtin_types=[bytes]):
             if (endpoint := endpoints.get(address)) is None:
                 continue
             match news:
@@ -87,8 +84,7 @@ class PeerPrompts:
             self._mirrors.release_from_history(leases.in_history, now, served)
 
     def _tell(self, endpoint: epp.Endpoint, news: bytes | _Accepted | _Released) -> None:
-        if len(self._unsent) < _MAX_UNSENT_UPDATES:
-            self._unsent.append((endpoint.address, news))
+        self._unsent.add((endpoint.address, news))
 
 
 _key = xxhash.xxh3_64_intdigest
