@@ -76,7 +76,7 @@ def events(keys: str, pods: int, capacity: int, seconds: float, folder: Path) ->
         def send(messages: list[tuple[int, bytes]], blocks_a_second: float) -> float:
             """Returns the picker's cores meanwhile."""
             nonlocal sent
-            started, before, due = time.monotonic(), sum(process.cpu_times()[:2]), 0.0
+            started, before, due = time.monotonic(), picker.cpu_seconds, 0.0
             for blocks, payload in messages:
                 number = next(numbers).to_bytes(8)
                 for publisher in publishers:
@@ -85,7 +85,7 @@ def events(keys: str, pods: int, capacity: int, seconds: float, folder: Path) ->
                 time.sleep(max(0, started + due - time.monotonic()))
             sent += len(messages) * pods
             wait_for(lambda: picker.metric("epp_kv_events_messages_total") == sent, "the picker to catch up")
-            return (sum(process.cpu_times()[:2]) - before) / max(due, 1e-9)
+            return (picker.cpu_seconds - before) / max(due, 1e-9)
 
         idle = process.memory_info().rss
         for _ in range(3 * capacity // FILL_BLOCKS):

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from http.client import HTTPConnection
 from pathlib import Path
 
-import psutil
-
 from benchmarks.cost.load import Client, Traffic
 from benchmarks.cost.peers import GoPicker, Router
 from benchmarks.cost.pods import host_of
@@ -115,7 +113,7 @@ def start(
 
 
 def _cpu(process: Process | None) -> float:
-    return sum(psutil.Process(process.pid).cpu_times()[:2]) if process else 0
+    return process.cpu_seconds if process else 0
 
 
 def _picker(transport: str, pods: Pods, *flags: str) -> Picker:

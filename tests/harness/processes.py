@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import inspect
 import itertools
 import os
@@ -77,6 +78,14 @@ class Process:
     @property
     def log(self):
         return self.log_path.read_text(errors="replace")
+
+    @property
+    def cpu_seconds(self):
+        """User and system time of all its threads. /proc and psutil count in 10 ms ticks, so a short spell reads 0."""
+        clock = ctypes.c_int()
+        if error := ctypes.CDLL(None).clock_getcpuclockid(self.pid, ctypes.byref(clock)):
+            raise OSError(error, os.strerror(error))
+        return time.clock_gettime(clock.value)
 
     def wait_until(self, condition, what="", timeout=120):
         """Like `wait_for`, but fails at once, with the log, if the process dies. On failure it is stopped."""
