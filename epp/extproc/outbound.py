@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from epp.api.errors import Reject
 from epp.extproc import messages, replies
+from epp.extproc.budget import Claim
 from epp.extproc.messages import BUFFERED, DUPLEX, NONE, STREAMED, Message, Modes
 from epp.extproc.replies import Send
 from epp.requestcontrol.director import Director
@@ -25,6 +26,7 @@ class Outbound:
         self._send = send
         self._is_tunnel = is_tunnel
         self._asked_for_no_body = self._body_is_certain = False
+        self._held_back: Claim | None = None
 
     def response_headers(self, message: Message, headers: dict[str, str]) -> None:
         exchange = self._exchange
@@ -45,6 +47,8 @@ class Outbound:
         if self._asked_for_no_body:
             self._processor.diagnostics.saw_override_ignored()
         passed = self._responses.chunk(self._exchange, chunk, end or mode == BUFFERED)
+        if passed is not chunk:
+            self._count_held_back(chunk, passed)
         if end:
             self._add_metadata()
         if passed is chunk or mode == DUPLEX:
@@ -73,6 +77,18 @@ class Outbound:
         if response.is_event_stream:
             self._processor.diagnostics.saw_event_stream_end(self._now() - response.headers_at)
         return False
+
+    def release(self) -> None:
+        if self._held_back is not None:
+            self._held_back.resize(0)
+
+    def _count_held_back(self, chunk: bytes, passed: bytes) -> None:
+        """A response filter is taken to hold all that it has been fed since it last passed anything on."""
+        if passed:
+            self.release()
+        else:
+            self._held_back = self._held_back or Claim(self._processor.budget)
+            self._held_back.add(len(chunk))
 
     def _add_metadata(self) -> None:
         if self._exchange.plugins.response_metadata:

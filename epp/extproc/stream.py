@@ -183,6 +183,8 @@ class Stream:
             self._sink.finish()
 
     def _release(self, aborted: bool) -> None:
+        if isinstance(self._outbound, Outbound):
+            self._outbound.release()
         inbound, self._inbound, self._outbound = self._inbound, None, None
         self._processor.forget(self, self._mark)
         try:

@@ -10,6 +10,7 @@ from epp.extproc.processor import Processor
 from epp.extproc.stream import Options
 from epp.simulation.virtual_time import VirtualTimeLoop
 from epp.state.objectives import Objectives, RewriteRule
+from tests.harness import oip
 from tests.harness.gateway import COMPLETION, DESTINATION, DUPLEX, Call, Mode
 from tests.harness.inprocess import make_director, make_endpoints
 from tests.harness.processes import eventually
@@ -386,3 +387,22 @@ async def test_what_would_close_a_connection_costs_one_request(error, monkeypatc
     picker = processor()
     monkeypatch.setattr(picker.director, "read", fail)
     assert (Call(picker).request().refusal[0], picker.streams) == (500, set())
+
+
+@pytest.mark.parametrize("mode", [DUPLEX, Mode.STREAMED])
+@pytest.mark.parametrize("ending", ["the rest comes", "the client leaves"])
+async def test_an_answer_held_back_for_conversion_counts_against_the_budget(mode, ending):
+    picker = processor(endpoints=make_endpoints(1, engine="torchserve"), limits=Limits(buffered_bytes=1_000_000))
+    asked = oip.frame(oip.message(oip.tensor(data=bytes(4))))
+    outputs = [{"name": "y", "datatype": "FP32", "contents": {"fp32_contents": [1] * 300_000}}]
+    answer = oip.frame(oip.InferResponse(outputs=outputs))
+    call = Call(picker, DUPLEX, mode).request(asked, oip.GRPC, path=f"/{oip.SERVICE}/ModelInfer")
+    call.response_headers(oip.GRPC)
+    call.response_body(answer[:400_000]).response_body(answer[400_000:1_000_000])
+    assert picker.budget.used == 1_000_000
+    assert Call(picker).request().refusal[0] == 429
+    if ending == "the rest comes":
+        call.response_body(answer[1_000_000:])
+    else:
+        call.stream.closed()
+    assert picker.budget.used == 0
