@@ -105,18 +105,24 @@ def _costs(profile: Json) -> list[str]:
 def _forecast_and_outcome(decision: Json) -> list[str]:
     """For the endpoint that served the request. Only a stream shows when its tokens came."""
     ending = decision.get("ending") or {}
+    profiles = {profile["name"]: profile for profile in decision["profiles"]}
+    primary, prefill = profiles.get(decision["primary_profile"]), profiles.get(decision.get("prefill_profile"))
     served_by = ending.get("endpoint", decision["endpoint"])
-    primary = (profile for profile in decision["profiles"] if profile["name"] == decision["primary_profile"])
-    forecasts = (
-        each.get("forecast") for profile in primary for each in profile["endpoints"] if each["name"] == served_by
-    )
-    if not (forecast := next(forecasts, None)):
+    if not (forecast := primary and _forecast(primary, served_by)):
         return []
+    if prefill:  # The serving endpoint's own figure is for a prefill there. It only adds a step.
+        elsewhere = _forecast(prefill, prefill["picks"][0])
+        first_token = elsewhere["first_token_seconds"] + forecast["token_seconds"] if elsewhere else None
+        forecast = forecast | {"first_token_seconds": first_token}
     rows = [
         [title, *("" if seconds is None else f"{seconds * 1000:.1f}ms" for seconds in (forecast[key], ending.get(key)))]
         for title, key in (("first token", "first_token_seconds"), ("each later token", "token_seconds"))
     ]
     return table(["", "FORECAST", "ACTUAL"], rows, ("FORECAST", "ACTUAL"))
+
+
+def _forecast(profile: Json, endpoint: str | None) -> Json | None:
+    return next((each.get("forecast") for each in profile["endpoints"] if each["name"] == endpoint), None)
 
 
 def _section(title: str, lines: list[str]) -> list[str]:

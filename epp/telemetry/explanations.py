@@ -9,6 +9,7 @@ from aiohttp import web
 
 from epp.api.errors import Reject
 from epp.api.forecast import Costs
+from epp.api.placement import Stage
 from epp.requestcontrol.director import Director
 from epp.requestcontrol.headers import DESTINATION
 from epp.requestcontrol.shadow import Verdict
@@ -112,10 +113,12 @@ def _summary(decision: Decision, now: float) -> Json:
 
 def _in_full(decision: Decision, now: float) -> Json:
     result, record = decision.result, decision.record
+    prefilling = [name for name in result.picks if result.stages.get(name) is Stage.PREFILL] if result else []
     return _summary(decision, now) | {
         "dry_run": False,
         **_steps(record),
         "primary_profile": result.primary if result else None,
+        "prefill_profile": next(iter(prefilling), None),
         "headers": {**decision.headers, DESTINATION: ",".join(result.addresses)} if result else {},
         "shadow": _shadow_summary(record.shadow) | _steps(record.shadow.record) if record.shadow else None,
     }

@@ -7,7 +7,8 @@ import pytest
 from epp.config.build import build_shadow
 from epp.config.load import load_text
 from epp.telemetry.history import DECISIONS_KEPT, reference
-from tests.harness.inprocess import route
+from epp.testing import make_endpoint
+from tests.harness.inprocess import make_director, route
 from tests.harness.telemetry import metrics_port, run_command
 from tests.telemetry.test_findings import Traffic
 
@@ -36,6 +37,32 @@ async def test_a_cost_is_shown_in_parts_and_the_forecast_beside_what_happened(tr
     assert ["first", "token", f"{forecast['first_token_seconds'] * 1000:.1f}ms", "100.0ms"] in rows
     assert ["each", "later", "token", f"{forecast['token_seconds'] * 1000:.1f}ms", "100.0ms"] in rows
     assert ["ended", "after", "400ms:", "succeeded", "(200)"] in rows
+
+
+@pytest.mark.parametrize("prefill_scorer", ["marginal-cost-scorer", "queue-scorer"])
+async def test_a_split_requests_first_token_is_forecast_from_its_prefill_pod(prefill_scorer, capsys):
+    config = f"""
+    plugins:
+    - type: always-disagg-pd-decider
+    - {{type: disagg-profile-handler, parameters: {{deciders: {{prefill: always-disagg-pd-decider}}}}}}
+    schedulingProfiles:
+    - {{name: prefill, plugins: [{{pluginRef: prefill-filter}}, {{pluginRef: {prefill_scorer}}}]}}
+    - {{name: decode, plugins: [{{pluginRef: decode-filter}}, {{pluginRef: marginal-cost-scorer}}]}}
+    """
+    director = make_director(config, [make_endpoint(labels={"llm-d.ai/role": role}) for role in ("prefill", "decode")])
+    async with metrics_port(director) as client:
+        for name in ("ahead", "mine"):
+            route(director, {"model": "m", "prompt": f"{name} " * 20_000}, headers={"x-request-id": name})
+        _, as_json = await run_command(capsys, "explain", "mine", "--json", "--url", client.base_url)
+        _, text = await run_command(capsys, "explain", "mine", "--url", client.base_url)
+    forecasts = {each["name"]: each["endpoints"][0].get("forecast") for each in json.loads(as_json)["profiles"]}
+    (shown,) = [line.split()[2:] for line in text.splitlines() if line.split()[:2] == ["first", "token"]]
+    if prefill_scorer == "queue-scorer":
+        assert shown == []
+    else:
+        seconds = forecasts["prefill"]["first_token_seconds"] + forecasts["decode"]["token_seconds"]
+        assert shown == [f"{seconds * 1000:.1f}ms"]
+        assert seconds > 1.5 * forecasts["decode"]["first_token_seconds"]  # It waits for the one ahead.
 
 
 async def test_slow_and_failed_requests_are_listed_and_outlast_the_history(traffic):
