@@ -23,7 +23,7 @@ from epp.plugins.policy.fleet import Fleet
 from epp.plugins.policy.ledger import Booking, Ledger, context_weight
 from epp.plugins.policy.peers import PeerBookings
 from epp.plugins.policy.ranking import HOLDERS, LARGE_POOL
-from epp.plugins.prefix.producer import ApproxPrefixCacheProducer
+from epp.plugins.prefix.producer import ApproxPrefixCacheProducer, is_split
 from epp.plugins.prefix.reader import ReadsPrefixes
 
 _ERROR_BOUNDS = (0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 1, 2, 5)
@@ -186,7 +186,7 @@ class FleetModel(ReadsPrefixes, Forecaster, Bookkeeper, ResponseStart, epp.Respo
         tokens = max(1, prompt - match.cached_tokens(endpoint))
         if placement.stage is Stage.PREFILL:
             return ledger.book(now, tokens, prompt, 0, tokens)
-        output, split = traffic.expected_output(request), _is_split(request)
+        output, split = traffic.expected_output(request), is_split(request.result)
         if self.bookings.get(request) is None:  # A fallback is not another use of the prompt.
             fleet.reuse.saw_prompt(self.mirrors.last_used(request), _most_cached(match), request.received_at)
             traffic.saw_prompt(prompt, tokens, split)
@@ -251,11 +251,6 @@ def has_prompt(request: epp.Request) -> bool:
 
 def _most_cached(match: PrefixMatch) -> int:
     return sum(map(match.cached_tokens, match.longest(1)))
-
-
-def _is_split(request: epp.Request) -> bool:
-    result = request.result
-    return result is not None and Stage.PREFILL in map(result.stages.get, result.picks)
 
 
 def _shows_first_token(request: epp.Request, response: epp.Response) -> bool:

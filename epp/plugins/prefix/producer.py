@@ -33,6 +33,11 @@ MIN_BLOCK_TOKENS = 64
 CACHING_STAGES = (Stage.SERVE, Stage.PREFILL)
 
 
+def is_split(result: epp.SchedulingResult | None) -> bool:
+    """Whether a prefill pod computes the prompt for the endpoint that serves the request."""
+    return result is not None and Stage.PREFILL in map(result.stages.get, result.picks)
+
+
 class _WideMatch(PrefixMatch):
     """One whose `held` is a `Holders`, and so in order already."""
 
@@ -230,7 +235,7 @@ class ApproxPrefixCacheProducer(
         corrections, endpoint = self._mirrors.corrections, response.endpoint
         plain = not request.has_media and request.choices == 1 and corrections.saw_prompt(lookup.size, tokens)
         # After a prefill elsewhere, the report may be either pod's, or count all that was transferred.
-        if cached is None or Stage.PREFILL in map(response.result.stages.get, response.result.picks):
+        if cached is None or is_split(response.result):
             return
         self._hits.reported(self._front.match(request), endpoint, tokens, cached)
         if plain and lookup.serving is not None:
