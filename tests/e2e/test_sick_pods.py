@@ -1,10 +1,12 @@
 import asyncio
 import itertools
 import json
+from dataclasses import replace
 
 from aiohttp import web
 
-from tests.harness.envoy import ENVOY_GATEWAY
+from tests.harness.backend import Backend
+from tests.harness.envoy import DESTINATION, ENVOY_GATEWAY
 from tests.harness.processes import eventually
 
 CONFIG = """
@@ -115,6 +117,49 @@ async def test_error_events_cost_a_pod_its_traffic_even_with_response_bodies_off
     assert await share_that_fails(client, 100, stream=True) < 0.05
     sick.handler = working
     await until_none_is_ejected(picker, client, stream=True)
+
+
+async def share_of(backend, client):
+    before = backend.received
+    assert await share_that_fails(client, 100) == 0
+    return (backend.received - before) / 100
+
+
+async def until_it_has_its_share(backend, client):
+    async def has_its_share():
+        return await share_of(backend, client) > 0.15
+
+    await eventually(has_its_share)
+
+
+async def test_a_sleeping_engine_loses_its_traffic_until_it_wakes(stack):
+    def page(awake):
+        return f'vllm:num_requests_waiting 0\nvllm:engine_sleep_state{{engine="0",sleep_state="awake"}} {awake}\n'
+
+    sleeper, *_ = backends = await stack.backends(4)
+    for backend in backends:
+        backend.metrics = page(awake=1)
+    # A page that went stale on a slow machine would count as awake.
+    picker, client = await stack.gateway(backends, "--metrics-staleness-threshold=60s", config=CONFIG)
+    await until_it_has_its_share(sleeper, client)
+    sleeper.metrics = page(awake=0)
+    await eventually(lambda: picker.metric("epp_finding", kind="sleeping-endpoint"))
+    assert await share_of(sleeper, client) == 0
+    sleeper.metrics = page(awake=1)
+    await until_it_has_its_share(sleeper, client)
+
+
+async def test_an_unreachable_pod_loses_its_traffic_though_the_gateway_hides_its_retries(stack):
+    dead = Backend()
+    backends = [dead, *await stack.backends(3)]
+    # With no metadata forwarded, the picker cannot tell that another pod answered.
+    hides_retries = replace(ENVOY_GATEWAY, filter={"allow_mode_override": True, "metadata_options": {}})
+    picker, client = await stack.gateway(backends, config=CONFIG, wiring=hides_retries)
+    await eventually(lambda: "ejecting an endpoint that takes no connections" in picker.log)
+    answers = [await client.post("/v1/completions", json={"prompt": str(number)}) for number in range(100)]
+    assert {each.json()["headers"][DESTINATION] for each in answers} == {each.address for each in backends[1:]}
+    await stack.exits.enter_async_context(dead)
+    await until_it_has_its_share(dead, client)
 
 
 async def test_a_failing_prefill_pod_loses_its_traffic_and_comes_back(stack, tmp_path):
