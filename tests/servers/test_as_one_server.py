@@ -85,7 +85,7 @@ def test_mlserver_reads_each_converted_datatype_back_as_it_was_sent(send):
 @pytest.mark.parametrize("client", ["kserve-http", "kserve-grpc"])
 def test_the_kserve_sdk(send, client):
     ready = [ask("is_server_live"), ask("is_server_ready"), *(ask("is_model_ready", each) for each in (*HELD, "nope"))]
-    *verdicts, text, plain, linear = send(client, [*ready, TEXT, PLAIN, LINEAR])
+    *verdicts, text, plain, linear = always(send, client, [*ready, TEXT, PLAIN, LINEAR])
     assert verdicts == [True] * 6 + [False]
     assert (text["RESPONSE"], plain["said"], linear["y"]) == (["tri"], ["mlserver", "é"], [14.5, 3.5])
 
