@@ -46,7 +46,7 @@ def next_bytes(wire, source):
             return b""
         case _:
             wire.connection.go_away()
-            return raw_frame(6, flags & 1, 0, b"farewell")
+            return raw_frame(6, flags & 1, 0, source.PickValueInList([b"caughtup", b"farewell"]))
 
 
 async def converse(data):

@@ -98,7 +98,7 @@ def _model_cluster(name, wiring, endpoints, http2):
     return _cluster(name, endpoints, http2, load_balancing_policy=balancer)
 
 
-def bootstrap(port, picker_ports, wiring, endpoints=(), filters=(), picker_cluster=None):
+def bootstrap(port, picker_ports, wiring, endpoints=(), filters=(), picker_cluster=None, copies=1):
     """gRPC requests go upstream over HTTP/2, and all others over HTTP/1.1. `filters` run before ext_proc."""
     trailers = "SEND" if wiring.trailers else "SKIP"
     settings = {
@@ -131,7 +131,7 @@ def bootstrap(port, picker_ports, wiring, endpoints=(), filters=(), picker_clust
         route_config={"virtual_hosts": [{"name": "all", "domains": ["*"], "routes": routes}]},
         http_filters=[
             *filters,
-            typed("envoy.filters.http.ext_proc", "filters.http.ext_proc.v3.ExternalProcessor", **settings),
+            *[typed("envoy.filters.http.ext_proc", "filters.http.ext_proc.v3.ExternalProcessor", **settings)] * copies,
             typed("envoy.filters.http.router", "filters.http.router.v3.Router"),
         ],
     )

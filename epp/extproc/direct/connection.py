@@ -25,6 +25,7 @@ from epp.extproc.transport import CONNECTION_AGE_SECONDS, HEADER_BYTES, STREAMS_
 log = logging.getLogger(__name__)
 
 _PROCESS = f"/{SERVICE}/Process"
+_CAUGHT_UP_PING = b"caughtup"
 _FAREWELL_PING = b"farewell"
 _DECODED_HEADER_BYTES = 80 * 1024
 _FRAMES_A_FLUSH = 32
@@ -75,6 +76,7 @@ class Connection(asyncio.Protocol):
         self._last_stream = 0
         self._resets_left, self._last_reset_at = float(bounds.reset_burst), self._loop.time()
         self._timer: asyncio.TimerHandle | None = None
+        self._output_pause: asyncio.TimerHandle | None = None
         self._farewell: Error | None = None
         self._last_accepted = MAX_31_BITS
         self._is_greeted = self._closing = False
@@ -143,6 +145,7 @@ class Connection(asyncio.Protocol):
             self._set_timer(self.bounds.farewell_seconds, self._stop_accepting)
 
     def abort(self) -> None:
+        self._resume_output()
         self._flush()
         self._close()
         self._transport.abort()
@@ -197,17 +200,34 @@ class Connection(asyncio.Protocol):
         self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
+        if self._output_pause is not None:
+            return
         frames_left = _FRAMES_A_FLUSH
         while self._turns and frames_left and self.send_window > 0 and not self._socket_is_full:
             self._turns.popitem(last=False)[0].take_turn()  # A frame each, so that a large body delays no other.
             frames_left -= 1
         self._flush_is_due = False
         if self._output:
-            data = b"".join(self._output)
-            self._output.clear()
-            if not self._transport.is_closing():
-                self._transport.write(data)
+            self._send_output()
         if not frames_left:
+            self._flush_soon()
+
+    def _send_output(self) -> None:
+        data = b"".join(self._output)
+        self._output.clear()
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    def _pause_output_until_read(self) -> None:
+        """Makes what is written next the start of a read for the peer. It costs one round trip."""
+        self.write(frames.frame(frames.PING, 0, 0, _CAUGHT_UP_PING))
+        self._send_output()
+        self._output_pause = self._loop.call_later(self.bounds.farewell_seconds, self._resume_output)
+
+    def _resume_output(self) -> None:
+        if self._output_pause is not None:
+            self._output_pause.cancel()
+            self._output_pause = None
             self._flush_soon()
 
     def _retire(self) -> None:
@@ -218,6 +238,9 @@ class Connection(asyncio.Protocol):
     def _say_farewell(self, code: Error) -> None:
         if self._farewell is None and not self._closing:
             self._farewell = code
+            # A reply can make Envoy open a stream for a later filter, which it sends only at the end of that read.
+            # A GOAWAY between the two would fail the stream's request.
+            self._pause_output_until_read()
             self.write(frames.go_away(MAX_31_BITS, code) + frames.frame(frames.PING, 0, 0, _FAREWELL_PING))
 
     def _stop_accepting(self) -> None:
@@ -231,6 +254,7 @@ class Connection(asyncio.Protocol):
         """The peer has a moment to hang up first: closing on bytes still in flight would lose our last frames."""
         if not self._closing:
             self._closing = True
+            self._resume_output()
             for call in list(self._calls.values()):
                 call.cancel()
             self._set_timer(self.bounds.farewell_seconds, self._hang_up)
@@ -282,6 +306,8 @@ class Connection(asyncio.Protocol):
                 self._set_timer(self.bounds.age_seconds, self._retire)
         elif kind == frames.PING and not flags & ACK:
             self.write(frames.frame(frames.PING, ACK, 0, payload))
+        elif kind == frames.PING and payload == _CAUGHT_UP_PING:
+            self._resume_output()
         elif kind == frames.PING and payload == _FAREWELL_PING:
             self._stop_accepting()
 

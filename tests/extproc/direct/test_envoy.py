@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import Counter
 
 import httpx
 import pytest
@@ -12,7 +13,7 @@ from epp.extproc.direct.connection import Bounds
 from epp.extproc.direct.frames import Error
 from epp.extproc.processor import Processor
 from tests.harness.backend import Backend
-from tests.harness.envoy import Envoy
+from tests.harness.envoy import BUFFERED, Envoy, bootstrap
 from tests.harness.http2 import listener
 from tests.harness.inprocess import make_director
 from tests.harness.processes import eventually, free_port
@@ -76,3 +77,26 @@ async def test_envoy_keeps_its_open_streams_when_told_to_calm_down(gateway):
     backend.release.set()
     assert (await held).text.endswith("[DONE]\n\n")
     await connection.lost
+
+
+async def test_copies_of_the_filter_lose_no_request_when_connections_are_retired(tmp_path):
+    """One copy's reply makes Envoy open the next copy's stream, on the connection that it is reading."""
+    async with contextlib.AsyncExitStack() as exits:
+        backend = await exits.enter_async_context(Backend())
+        processor = Processor(make_director(endpoints=[Endpoint(name="pod", host=backend.host, port=backend.port)]))
+        picker = listener(free_port(), processor=processor)
+        server = await direct.serve(picker, Bounds(age_seconds=0.01, farewell_seconds=60))
+        exits.push_async_callback(server.stop, 0)
+        config = bootstrap(port := free_port(), [picker.port], BUFFERED, copies=3)
+        envoy = exits.enter_context(Envoy(tmp_path, config, port))
+        client = await exits.enter_async_context(httpx.AsyncClient(base_url=envoy.url, timeout=60))
+        connections, statuses = set(), Counter()
+
+        async def keep_sending():
+            while len(connections) < 100:
+                status = (await client.post("/v1/completions", json=BODY)).status_code
+                statuses[status] += 1
+                connections.update(server._connections)
+
+        await asyncio.gather(*(keep_sending() for _ in range(8)))
+    assert statuses.keys() == {200}, statuses

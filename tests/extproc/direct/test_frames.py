@@ -26,6 +26,10 @@ def cancel(stream_id):
     return hf.RstStreamFrame(stream_id, 8)
 
 
+def answer_to(ping):
+    return hf.PingFrame(0, ping.opaque_data, flags=["ACK"])
+
+
 def of_type(kind, frames):
     return [frame for frame in frames if isinstance(frame, kind)]
 
@@ -45,6 +49,11 @@ def resets(frames):
 
 def farewells(frames):
     return [(frame.last_stream_id, frame.error_code) for frame in of_type(hf.GoAwayFrame, frames)]
+
+
+def is_going_away(frames):
+    """An orderly farewell begins with a PING."""
+    return bool(farewells(frames)) or any("ACK" not in ping.flags for ping in of_type(hf.PingFrame, frames))
 
 
 async def test_one_read_causes_one_write():
@@ -222,16 +231,18 @@ async def test_streams_beyond_the_limit_are_refused_until_one_ends():
 async def test_cancelling_answered_streams_as_envoy_does_is_never_limited():
     wire = Wire(Bounds(reset_burst=5, resets_per_second=0))
     for number in range(1, 200, 2):
-        assert not farewells(wire.send(wire.headers(number), message(number, b"a"), cancel(number)))
+        assert not is_going_away(wire.send(wire.headers(number), message(number, b"a"), cancel(number)))
 
 
 @pytest.mark.parametrize("waste", [cancel, lambda number: raw_frame(1, 4, number)], ids=["theirs", "provoked"])
 async def test_rapid_resets_drain_the_connection_and_spare_its_open_streams(waste):
     wire = Wire(Bounds(reset_burst=5, resets_per_second=0, farewell_seconds=0))
     wire.send(wire.headers(1))
-    answers = [farewells(wire.send(wire.headers(number), waste(number))) for number in range(3, 15, 2)]
-    assert answers == [[]] * 5 + [[(LARGEST, Error.ENHANCE_YOUR_CALM)]]
-    await eventually(lambda: farewells(wire.take_frames()) == [(13, Error.ENHANCE_YOUR_CALM)])
+    answers = [wire.send(wire.headers(number), waste(number)) for number in range(3, 15, 2)]
+    assert [is_going_away(frames) for frames in answers] == [False] * 5 + [True]
+    said = []  # This peer answers no PING.
+    await eventually(lambda: said.extend(farewells(wire.take_frames())) or len(said) == 2)
+    assert said == [(LARGEST, Error.ENHANCE_YOUR_CALM), (13, Error.ENHANCE_YOUR_CALM)]
     wire.send(wire.headers(15))
     assert wire.echo.opened == 7
     assert status(wire.send(message(1, b"last"))) == 0
@@ -241,18 +252,28 @@ async def test_rapid_resets_drain_the_connection_and_spare_its_open_streams(wast
 async def test_the_allowance_of_resets_comes_back_with_time():
     wire = Wire(Bounds(reset_burst=1, resets_per_second=1000))
     for number in (1, 3, 5):
-        assert not farewells(wire.send(wire.headers(number), cancel(number)))
+        assert not is_going_away(wire.send(wire.headers(number), cancel(number)))
         await asyncio.sleep(0.005)
 
 
 async def test_going_away_serves_the_streams_already_on_the_wire():
     wire = Wire(Bounds(farewell_seconds=60))
     wire.connection.go_away()
-    notice, ping = wire.send()
+    notice, ping = wire.send(answer_to(*wire.send()))
     assert farewells([notice]) == [(LARGEST, Error.NONE)]
-    ping.flags.add("ACK")
-    frames = wire.send(wire.headers(1), ping, wire.headers(3), message(3, b"late"), message(1, b"a"))
+    frames = wire.send(wire.headers(1), answer_to(ping), wire.headers(3), message(3, b"late"), message(1, b"a"))
     assert (farewells(frames), body(frames, 1), body(frames, 3)) == ([(1, Error.NONE)], grpc_message(b"a"), b"")
+
+
+async def test_the_notice_of_going_away_is_the_first_thing_that_the_peer_has_not_read():
+    wire = Wire(Bounds(farewell_seconds=60))
+    wire.send(wire.headers(1))
+    wire.echo.streams[0].sink.send(b"before")
+    wire.connection.go_away()
+    *earlier, ping = wire.send(message(1, b"after"))
+    assert (body(earlier), farewells(earlier)) == (grpc_message(b"before"), [])
+    notice, *later = wire.send(answer_to(ping))
+    assert (farewells([notice]), body(later)) == ([(LARGEST, Error.NONE)], grpc_message(b"after"))
 
 
 async def test_replies_and_trailers_wait_for_the_window_even_when_it_is_negative():
