@@ -37,7 +37,7 @@ class GatewayDiagnostics:
     def saw_second_pass(self) -> None:
         self._warn(
             "requests pass through the picker's filter more than once, and are routed only the first time; give "
-            "all replicas the same EPP_REPLICA_KEY, and in full duplex remove the extra filter"
+            "all replicas the same EPP_REPLICA_KEY, and in full duplex or on grpcio remove the extra filter"
         )
 
     def saw_earlier_filter_in_full_duplex(self) -> None:

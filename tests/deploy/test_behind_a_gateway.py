@@ -5,6 +5,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import os
 from collections import Counter
 
 import aiohttp
@@ -49,6 +50,7 @@ OPEN, QUEUED = "llm_d_epp_extproc_streams_inflight", "llm_d_epp_flow_control_que
 RUNNING, COUNTED = "llm_d_epp_request_running", "llm_d_epp_request_total"
 GATEWAYS = ["envoy-gateway", "ai-gateway"]
 ELSEWHERE = "other.example.com"
+TWO_HOSTNAMES = {"gateway": {"hostnames": ["a.example.com", "b.example.com"]}}
 
 
 def wirings(*modes, bodies=(False, True)):
@@ -248,14 +250,12 @@ async def test_a_rewritten_path_stays_on_its_route(installed, backends):
 
 @wirings("ai-gateway")
 async def test_a_request_that_meets_the_filter_many_times_is_counted_once(installed, backends):
-    values = {"gateway": {"hostnames": ["a.example.com", "b.example.com"]}}
-
     def check_copies(config):
         assert json.dumps(config).count('"name": "envoy.filters.http.ext_proc/endpointpicker/') == 4
         return config
 
     before = installed.picker.metric(COUNTED)
-    async with installed.gateway(values, [two_listeners()], edit=check_copies) as client:
+    async with installed.gateway(TWO_HOSTNAMES, [two_listeners()], edit=check_copies) as client:
         replies = [complete(client, host="a.example.com", x_hold="headers") for _ in range(20)]
         await eventually(lambda: sum(backend.active for backend in backends) == PLACES)
         await eventually(lambda: installed.picker.metric(QUEUED) == 20 - PLACES)
@@ -265,12 +265,17 @@ async def test_a_request_that_meets_the_filter_many_times_is_counted_once(instal
         assert Counter(reply.status_code for reply in await asyncio.gather(*replies)) == {200: 20}
         assert installed.picker.metric(COUNTED) == before + 20
 
-        async def mirror(request):
-            return web.Response(body=await request.read())
 
-        for backend in backends:
-            backend.handler = mirror
-        body = json.dumps({"model": "m", "prompt": str(list(range(200_000)))}).encode()
+# Envoy 1.38 loses bodies between full-duplex filters: envoyproxy/envoy#43983.
+@wirings("ai-gateway", bodies=[False] if os.environ.get("EPP_TEST_ENVOY") == "1.38" else [False, True])
+async def test_large_bodies_pass_whole_through_copies_of_the_filter(installed, backends):
+    async def mirror(request):
+        return web.Response(body=await request.read())
+
+    for backend in backends:
+        backend.handler = mirror
+    body = json.dumps({"model": "m", "prompt": str(list(range(200_000)))}).encode()
+    async with installed.gateway(TWO_HOSTNAMES, [two_listeners()]) as client:
         for _ in range(3):
             reply = await client.post("/v1/completions", content=body, headers={"host": "a.example.com"})
             assert (len(reply.content), reply.content == body) == (len(body), True)
