@@ -94,6 +94,10 @@ def _keeping_busy(prompts: Prompts, at_once: int = AT_ONCE) -> TimedLoad:
     return lambda client, seconds: client.keep_busy(prompts, at_once, seconds)
 
 
+def _steadily(client: Client, seconds: float) -> Awaitable[Traffic]:
+    return client.at_rate(lambda _: USUAL, 300, seconds)
+
+
 async def _in_turns(subjects: Iterable[Subject], *loads: Load) -> list[Usage]:
     """Each subject under each load. A shared machine's speed drifts, so those that are compared take several turns."""
     cases = [(subject, load) for subject in subjects for load in loads]
@@ -130,9 +134,7 @@ async def request(settings: Settings) -> list[Result]:
 
 async def steady(settings: Settings) -> list[Result]:
     """CPU per request: 4 KB prompts at 300 a second"""
-    costs = await _compare(
-        settings, [ROUND_ROBIN, *SMG], lambda client, seconds: client.at_rate(lambda _: USUAL, 300, seconds)
-    )
+    costs = await _compare(settings, [ROUND_ROBIN, *SMG], _steadily)
     return _against_peers(costs, "request at 300 a second", 2.2)
 
 
@@ -241,6 +243,19 @@ async def more_pods(settings: Settings) -> list[Result]:
     return results
 
 
+async def full_caches(settings: Settings) -> list[Result]:
+    """CPU per request at 300 a second, on a new picker and on one whose pods' caches are full"""
+    table, new_tokens = CostTable(settings), USUAL.size * (1 - USUAL.shared) / 4
+    with Pods(settings.folder, PODS) as pods:
+        for transport in settings.transports:
+            with start(transport, pods) as new, start(transport, pods) as full:
+                room = PODS * CACHE_TOKENS
+                while room > 0:
+                    room -= (await full.client.keep_busy(USUAL, AT_ONCE, 1)).requests * new_tokens
+                await table.measure({f"{transport}, new": new, f"{transport}, full caches": full}, _steadily)
+    return []
+
+
 async def longer_prompts(settings: Settings) -> list[Result]:
     """ten times the prompt, with nothing shared so that the prefix index fills; 4 pods, 4 at once"""
     table, results, count = CostTable(settings), [], 4
@@ -272,5 +287,6 @@ ROWS = {
     "idle": idle,
     "mixed": mixed,
     "pods": more_pods,
+    "full": full_caches,
     "prompts": longer_prompts,
 }
