@@ -5,6 +5,7 @@ import contextlib
 import json
 import threading
 from random import Random
+from statistics import mean
 
 import anthropic
 import httpx
@@ -22,6 +23,8 @@ pytestmark = [pytest.mark.llm, pytest.mark.timeout(3600)]
 HOSTS = ("127.0.9.1", "127.0.9.2")
 BLOCKS, CHATS, TURNS = 256, 30, 4
 """With ten chats, the luck of their first picks alone moves the hit rate by a twentieth."""
+ROUNDS = 5
+"""The same chats' hit rate varies by several points from run to run, so means are compared."""
 THINGS = ("apples", "nails", "lamps", "ropes", "maps", "cups", "boots", "candles", "books", "seeds", "keys", "bells")
 
 
@@ -143,8 +146,11 @@ async def measure(folder, ports, name, count=1, render=False):
 
 
 async def test_tags_predict_the_hits_and_two_pickers_with_no_store_do_as_well_as_one(tmp_path, ports):
-    alone = await measure(tmp_path, ports, "tags")
-    assert await measure(tmp_path, ports, "tags, two pickers", count=2) >= 0.95 * alone
+    alone, together = [], []
+    for _ in range(ROUNDS):
+        alone.append(await measure(tmp_path, ports, "tags"))
+        together.append(await measure(tmp_path, ports, "tags, two pickers", count=2))
+    assert mean(together) >= 0.95 * mean(alone)
 
 
 async def test_token_keys_predict_the_hits(tmp_path, ports):
